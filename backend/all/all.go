@@ -1,0 +1,12 @@
+// Package all registers every store of this module, so that a URL alone chooses one:
+//
+//	import _ "github.com/dedup/dedup/backend/all"
+//
+// Import a single store's package instead to keep the other clients out of a binary.
+package all
+
+import (
+	// Each registers its URL schemes.
+	_ "github.com/dedup/dedup/backend/memory"
+	_ "github.com/dedup/dedup/backend/redis"
+)

@@ -1,0 +1,109 @@
+package redis
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	goredis "github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/maintnotifications"
+
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/internal/tlsparams"
+)
+
+func init() {
+	common := []string{"pool_size"}
+	for topology, params := range map[string][]string{
+		"":          common,
+		"+cluster":  common,
+		"+sentinel": slices.Concat(common, []string{"sentinel_username", "sentinel_password"}),
+	} {
+		backend.Register("redis"+topology, open, params...)
+		backend.Register("rediss"+topology, open, slices.Concat(params, tlsparams.Names)...)
+	}
+}
+
+func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
+	opts, err := clientOptions(u)
+	if err != nil {
+		return nil, err
+	}
+	s := &Store{client: goredis.NewUniversalClient(opts), owned: true}
+	if err := s.checkServers(ctx); err != nil {
+		_ = s.Close() // the first error is the one to report
+		return nil, fmt.Errorf("redis at %s: %w", strings.Join(opts.Addrs, ","), err)
+	}
+	return s, nil
+}
+
+func clientOptions(u *backend.URL) (*goredis.UniversalOptions, error) {
+	opts := &goredis.UniversalOptions{
+		Username:              u.Username,
+		Password:              u.Password,
+		SentinelUsername:      u.Params["sentinel_username"],
+		SentinelPassword:      u.Params["sentinel_password"],
+		ContextTimeoutEnabled: true,
+		// Retrying is the Guard's job.
+		MaxRetries:    -1,
+		DialerRetries: 1,
+		// Nothing here needs push messages, or the commands that set them up.
+		Protocol:                 2,
+		DisableIdentity:          true,
+		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
+	}
+	if u.Username != "" && u.Password == "" {
+		// go-redis would skip AUTH and run as the default user.
+		return nil, invalid("the URL has a user but no password; write user:password@host, or :password@host")
+	}
+	if err := setTopology(opts, u); err != nil {
+		return nil, err
+	}
+	if text, ok := u.Params["pool_size"]; ok {
+		size, err := strconv.ParseUint(text, 10, 16)
+		if err != nil || size == 0 {
+			return nil, invalid("pool_size is %q, and must be between 1 and 65535", text)
+		}
+		opts.PoolSize = int(size)
+	}
+	if strings.HasPrefix(u.Scheme, "rediss") {
+		var err error
+		if opts.TLSConfig, err = tlsparams.Config(u.Params); err != nil {
+			return nil, err
+		}
+	}
+	return opts, nil
+}
+
+func setTopology(opts *goredis.UniversalOptions, u *backend.URL) (err error) {
+	port, db := 6379, u.Path
+	switch _, topology, _ := strings.Cut(u.Scheme, "+"); topology {
+	case "cluster":
+		opts.IsClusterMode = true
+		if db != "" && db != "0" {
+			return invalid("Redis Cluster has only database 0")
+		}
+	case "sentinel":
+		port = 26379
+		if opts.MasterName, db, _ = strings.Cut(u.Path, "/"); opts.MasterName == "" {
+			return invalid("%[1]s:// needs the master's name, as in %[1]s://host:26379/mymaster", u.Scheme)
+		}
+	default:
+		if len(u.Hosts) > 1 {
+			return invalid("%[1]s:// takes one host; for several use %[1]s+cluster:// or %[1]s+sentinel://", u.Scheme)
+		}
+	}
+	if db != "" {
+		if opts.DB, err = strconv.Atoi(db); err != nil || opts.DB < 0 {
+			return invalid("the URL's path must end in a database number")
+		}
+	}
+	opts.Addrs, err = u.Addrs(port)
+	return err
+}
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", backend.ErrInvalid, fmt.Sprintf(format, args...))
+}

@@ -1,0 +1,110 @@
+package redis
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	goredis "github.com/redis/go-redis/v9"
+)
+
+// An info holds the fields of one server's INFO reply.
+type info map[string]string
+
+// Audit implements [backend.Auditor]. It reports an eviction policy other than noeviction.
+func (s *Store) Audit(ctx context.Context) ([]string, error) {
+	primaries, err := s.primaries(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("redis: INFO: %w", err)
+	}
+	findings := map[string]bool{}
+	for _, server := range primaries {
+		if policy := server["maxmemory_policy"]; policy != "noeviction" {
+			findings[fmt.Sprintf("Redis has maxmemory-policy %q, and may evict live records; only noeviction is safe", policy)] = true
+		}
+	}
+	return slices.Sorted(maps.Keys(findings)), nil
+}
+
+// checkServers finds out whether the store can work at all.
+func (s *Store) checkServers(ctx context.Context) error {
+	primaries, err := s.primaries(ctx)
+	if goredis.IsPermissionError(err) || goredis.HasErrorPrefix(err, "unknown command") {
+		// INFO is often withheld. A script with a header needs Redis 7.0 too.
+		if _, err := s.send(ctx, "eval", header+"return 1", 0); err != nil {
+			return fmt.Errorf("dedup needs Redis 7.0 or later and the right to run scripts: %w", err)
+		}
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	_, clustered := s.client.(*goredis.ClusterClient)
+	for _, server := range primaries {
+		version := server["redis_version"]
+		majorText, _, _ := strings.Cut(version, ".")
+		major, _ := strconv.Atoi(majorText)
+		switch {
+		case major < 7:
+			return fmt.Errorf("the server is Redis %s, and dedup needs 7.0 or later", version)
+		case server["redis_mode"] == "sentinel":
+			return invalid("the server is a Sentinel; use redis+sentinel://")
+		case server["cluster_enabled"] == "1" && !clustered:
+			return invalid("the server is part of a cluster; use redis+cluster://")
+		case server["role"] == "slave" && !clustered:
+			return errors.New("the server is a replica, and dedup needs the primary")
+		}
+	}
+	return nil
+}
+
+// primaries asks each primary for its INFO. One shard that is down must not keep
+// a process from starting, so on a cluster one answer is enough.
+func (s *Store) primaries(ctx context.Context) ([]info, error) {
+	var (
+		mu      sync.Mutex
+		answers []info
+	)
+	ask := func(ctx context.Context, client goredis.Cmdable) error {
+		text, err := client.Info(ctx).Result()
+		if err == nil {
+			mu.Lock()
+			defer mu.Unlock()
+			answers = append(answers, parseInfo(text))
+		}
+		return err
+	}
+	_, err := interruptible(ctx, func() (struct{}, error) {
+		cluster, ok := s.client.(*goredis.ClusterClient)
+		if !ok {
+			return struct{}{}, ask(ctx, s.client)
+		}
+		return struct{}{}, cluster.ForEachMaster(ctx, func(ctx context.Context, node *goredis.Client) error {
+			return ask(ctx, node)
+		})
+	})
+	mu.Lock()
+	defer mu.Unlock()
+	if len(answers) > 0 {
+		return slices.Clone(answers), nil
+	}
+	if err == nil {
+		err = errors.New("no node of the cluster serves a slot")
+	}
+	return nil, err
+}
+
+func parseInfo(text string) info {
+	fields := info{}
+	for line := range strings.Lines(text) {
+		if name, value, ok := strings.Cut(strings.TrimSpace(line), ":"); ok {
+			fields[name] = value
+		}
+	}
+	return fields
+}

@@ -1,0 +1,111 @@
+package backend
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// An Opener connects to the store that u names and checks that it can be used.
+// The store owns the connection. An error wraps [ErrInvalid] if the URL is at
+// fault, and never holds a password.
+type Opener func(ctx context.Context, u *URL) (Store, error)
+
+type driver struct {
+	open   Opener
+	params []string
+}
+
+var (
+	driversMu sync.RWMutex
+	drivers   = map[string]driver{}
+)
+
+// bundled names the package for each family of schemes in this module.
+var bundled = map[string]string{
+	"memory": "memory",
+	"redis":  "redis",
+	"rediss": "redis",
+}
+
+// Register makes URLs of a scheme available to [Open]. params lists the query
+// parameters that open understands; a URL with any other is refused before open
+// is called. Register is meant for init functions, and panics if the scheme is taken.
+func Register(scheme string, open Opener, params ...string) {
+	scheme = strings.ToLower(scheme)
+	driversMu.Lock()
+	defer driversMu.Unlock()
+	if _, taken := drivers[scheme]; taken {
+		panic("dedup: scheme " + scheme + " is registered twice")
+	}
+	drivers[scheme] = driver{open, params}
+}
+
+// Open connects to the store that url names, and logs risky server settings to
+// [slog.Default]. The store's package must be imported. Parameters that configure
+// a Guard, such as namespace, are for dedup.Open and are refused here.
+func Open(ctx context.Context, url string) (Store, error) {
+	u, err := ParseURL(url)
+	if err != nil {
+		return nil, err
+	}
+	return u.Open(ctx, slog.Default())
+}
+
+// Open is like the function [Open], with a logger of the caller's choice.
+func (u *URL) Open(ctx context.Context, log *slog.Logger) (Store, error) {
+	d, err := lookup(u.Scheme)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.checkParams(u); err != nil {
+		return nil, err
+	}
+	store, err := d.open(ctx, u)
+	if err != nil {
+		return nil, err
+	}
+	if auditor, ok := store.(Auditor); ok {
+		findings, err := auditor.Audit(ctx)
+		if err != nil {
+			log.WarnContext(ctx, "dedup: could not read the server's settings", "error", err)
+		}
+		for _, finding := range findings {
+			log.WarnContext(ctx, "dedup: risky server setting", "finding", finding)
+		}
+	}
+	return store, nil
+}
+
+func lookup(scheme string) (driver, error) {
+	driversMu.RLock()
+	defer driversMu.RUnlock()
+	if d, ok := drivers[scheme]; ok {
+		return d, nil
+	}
+	family, _, _ := strings.Cut(scheme, "+")
+	pkg, known := bundled[family]
+	if _, imported := drivers[family]; !known || imported {
+		pkg = "all"
+	}
+	return driver{}, badURL(`unknown scheme %q (registered: %v); check the spelling, or import _ "github.com/dedup/dedup/backend/%s"`,
+		scheme, slices.Sorted(maps.Keys(drivers)), pkg)
+}
+
+func (d driver) checkParams(u *URL) error {
+	names := slices.Sorted(maps.Keys(u.Params))
+	for _, name := range names {
+		if slices.Contains(d.params, name) {
+			continue
+		}
+		// The name may be the tail of a password with a bare & in it.
+		if slices.ContainsFunc(names, func(n string) bool { return n != name && strings.Contains(n, "password") }) {
+			return badURL("unknown parameter (in a password, write & as %%26); the %s store takes %v", u.Scheme, d.params)
+		}
+		return badURL("unknown parameter %q; the %s store takes %v", name, u.Scheme, d.params)
+	}
+	return nil
+}

@@ -1,0 +1,131 @@
+package backend
+
+import (
+	"fmt"
+	"net"
+	"net/url"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// A URL is a parsed store URL, with percent-escapes decoded:
+//
+//	scheme://[username[:password]@][host[:port][,host[:port]]...][/path][?name=value[&...]]
+type URL struct {
+	Scheme   string // in lower case
+	Username string
+	Password string
+	Hosts    []string // each "host" or "host:port"; see [URL.Addrs]
+	Path     string   // without leading and trailing slashes
+	Params   map[string]string
+}
+
+var (
+	schemePattern = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9+.-]*$`)
+	hostPattern   = regexp.MustCompile(`^(?:[\pL\pN_.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]+))?$`)
+)
+
+// ParseURL parses a store URL. Unlike [url.Parse] it accepts any list of hosts,
+// and its errors quote nothing, since any part of a mistyped URL may be a password.
+func ParseURL(raw string) (*URL, error) {
+	raw = strings.TrimSpace(raw)
+	if raw == "" {
+		return nil, badURL("it is empty; try memory:// or redis://host:6379")
+	}
+	scheme, rest, ok := strings.Cut(raw, "://")
+	if !ok || !schemePattern.MatchString(scheme) {
+		return nil, badURL("it must start with a scheme, such as redis://")
+	}
+	rest, query, _ := strings.Cut(rest, "?")
+	authority, path, _ := strings.Cut(rest, "/")
+	if strings.Contains(raw, "#") || strings.Contains(path+query, "@") {
+		return nil, badURL("percent-encode the characters / ? # @ in passwords and parameters")
+	}
+
+	u := &URL{Scheme: strings.ToLower(scheme)}
+	var err error
+	if at := strings.LastIndex(authority, "@"); at >= 0 {
+		if u.Username, u.Password, err = parseUserinfo(authority[:at]); err != nil {
+			return nil, err
+		}
+		authority = authority[at+1:]
+	}
+	if u.Hosts, err = parseHosts(authority); err != nil {
+		return nil, err
+	}
+	if u.Path, err = url.PathUnescape(strings.Trim(path, "/")); err != nil {
+		return nil, badURL("the path has a bad percent-escape")
+	}
+	if u.Params, err = parseParams(query); err != nil {
+		return nil, err
+	}
+	return u, nil
+}
+
+// Addrs returns the hosts as "host:port", with defaultPort where the URL names
+// none. A URL without a host is an error.
+func (u *URL) Addrs(defaultPort int) ([]string, error) {
+	if len(u.Hosts) == 0 {
+		return nil, badURL("%s:// needs a host", u.Scheme)
+	}
+	addrs := make([]string, len(u.Hosts))
+	for i, host := range u.Hosts {
+		if _, _, err := net.SplitHostPort(host); err != nil {
+			host += ":" + strconv.Itoa(defaultPort)
+		}
+		addrs[i] = host
+	}
+	return addrs, nil
+}
+
+func parseUserinfo(userinfo string) (username, password string, err error) {
+	username, password, _ = strings.Cut(userinfo, ":")
+	if username, err = url.PathUnescape(username); err == nil {
+		password, err = url.PathUnescape(password)
+	}
+	if err != nil {
+		return "", "", badURL("the user or password has a bad percent-escape; write %% as %%25")
+	}
+	return username, password, nil
+}
+
+func parseHosts(list string) ([]string, error) {
+	if list == "" {
+		return nil, nil
+	}
+	var hosts []string
+	for host := range strings.SplitSeq(list, ",") {
+		host = strings.TrimSpace(host)
+		match := hostPattern.FindStringSubmatch(host)
+		if match == nil {
+			return nil, badURL("host %d is not of the form host, host:port or [ipv6]:port", len(hosts)+1)
+		}
+		if port, err := strconv.ParseUint(match[1], 10, 16); match[1] != "" && (err != nil || port == 0) {
+			return nil, badURL("the port of host %d is not between 1 and 65535", len(hosts)+1)
+		}
+		hosts = append(hosts, host)
+	}
+	return hosts, nil
+}
+
+func parseParams(query string) (map[string]string, error) {
+	values, err := url.ParseQuery(query)
+	if err != nil {
+		return nil, badURL("the parameters have a bad percent-escape or a semicolon")
+	}
+	params := make(map[string]string, len(values))
+	for name, given := range values {
+		for _, value := range given {
+			if value != given[0] {
+				return nil, badURL("a parameter is given twice with different values")
+			}
+		}
+		params[name] = given[0]
+	}
+	return params, nil
+}
+
+func badURL(format string, args ...any) error {
+	return fmt.Errorf("%w: store URL: %s", ErrInvalid, fmt.Sprintf(format, args...))
+}

@@ -1,0 +1,114 @@
+package dedup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/dedup/dedup/backend"
+)
+
+// A Guard stops duplicates. It is safe for concurrent use, and Guards with the
+// same store and namespace act as one, in any number of processes.
+//
+// A Guard fails closed: when the store cannot say who is first, nobody is, and
+// the call returns [ErrUnavailable].
+type Guard struct {
+	config    config
+	store     backend.Store
+	ownsStore bool
+	storeName string
+	keyPrefix string
+	life      *lifecycle
+	watches   watches
+}
+
+// New returns a Guard on a store that the caller keeps, and closes after the Guard.
+func New(store backend.Store, opts ...Option) (*Guard, error) {
+	if store == nil {
+		return nil, invalid("the store is nil")
+	}
+	config, err := newConfig(opts, nil)
+	if err != nil {
+		return nil, err
+	}
+	return newGuard(store, config), nil
+}
+
+// Open returns a Guard on the store that url names, such as "memory://" or
+// "redis://localhost:6379?namespace=shop". It reaches the store or fails.
+//
+// Durations in the URL override those in opts. If both name a namespace, it must
+// be the same one.
+func Open(ctx context.Context, url string, opts ...Option) (*Guard, error) {
+	u, err := backend.ParseURL(url)
+	if err != nil {
+		return nil, err
+	}
+	config, err := newConfig(opts, u.Params)
+	if err != nil {
+		return nil, err
+	}
+	opening, cancel := context.WithTimeout(ctx, config.timeout)
+	defer cancel()
+	store, err := u.Open(opening, config.logger)
+	switch {
+	case errors.Is(err, ErrInvalid):
+		return nil, err
+	case err != nil && ctx.Err() != nil:
+		return nil, fmt.Errorf("%w: %w", ctx.Err(), err)
+	case err != nil:
+		return nil, unavailable(err)
+	}
+	g := newGuard(store, config)
+	g.ownsStore = true
+	// Only a call within the namespace shows that the credentials are enough.
+	if err := g.Ping(ctx); err != nil {
+		return nil, errors.Join(err, g.Close())
+	}
+	return g, nil
+}
+
+func newGuard(store backend.Store, config config) *Guard {
+	g := &Guard{
+		config:    config,
+		store:     store,
+		storeName: "custom",
+		keyPrefix: keyPrefix(config.namespace),
+		life:      newLifecycle(),
+	}
+	if namer, ok := store.(backend.Namer); ok {
+		g.storeName = namer.Name()
+	}
+	return g
+}
+
+// Ping reports whether the store answers a read. It writes nothing.
+func (g *Guard) Ping(ctx context.Context) error {
+	return g.call(ctx, OpPing, func() error {
+		_, err := g.get(ctx, g.storedKey(kindPing, ""))
+		return err
+	})
+}
+
+// Close refuses new calls, cancels the contexts of running work, and waits up to
+// one timeout for that work to return and its results to be recorded. It then
+// closes the store, if [Open] made it. Locks that are held expire by themselves.
+//
+// Calls after Close return an [ErrUnavailable] that wraps [backend.ErrClosed].
+func (g *Guard) Close() error {
+	return g.life.close(g.config.timeout, func() error {
+		if g.ownsStore {
+			return g.store.Close()
+		}
+		return nil
+	})
+}
+
+// call runs the body of a public method, unless the Guard is closed, and reports it.
+func (g *Guard) call(ctx context.Context, op Op, body func() error) error {
+	start := g.observationStart()
+	err := g.life.admit(body)
+	g.observe(ctx, op, outcomeOf(err), start, err)
+	return err
+}

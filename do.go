@@ -1,0 +1,188 @@
+package dedup
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// A Result is what [Do] has to say besides its error.
+type Result[T any] struct {
+	Value T
+	// Ran means that this call ran fn. An error from Do is then fn's own,
+	// whatever it wraps.
+	Ran bool
+	// Replayed means that Value is an earlier call's.
+	Replayed bool
+	// RecordErr means that fn succeeded, but its result is not known to be
+	// stored. If it is an [ErrNoResult], the key is marked as done all the same.
+	// Otherwise a duplicate may run fn again.
+	RecordErr error
+}
+
+// Do runs fn once for key, and gives every duplicate the first result for as
+// long as the retention lasts. It accepts [Retention], [Lease], [MaxRun], [Wait]
+// and [Fingerprint].
+//
+// A duplicate that comes while fn runs gets [ErrInFlight]. If fn fails or panics,
+// nothing is recorded, and the next call runs it again. Once fn has succeeded, Do
+// returns a nil error whatever the store does, because an error invites a retry.
+//
+// fn's context ends with ctx. It also ends, with the cause [ErrLeaseLost], before
+// the key can pass to someone else. If the process dies after fn's effect and
+// before the record, fn runs again when the lease is over.
+//
+// Do not call Do inside a transaction that may roll back: the record would stay.
+// Begin and commit inside fn. With the default codec, a replay has zero in the
+// unexported fields of T.
+func Do[T any](ctx context.Context, g *Guard, key string, fn func(context.Context) (T, error), opts ...CallOption) (Result[T], error) {
+	var value T
+	j := job{
+		encode: func() ([]byte, error) { return encodeResult(g.config.codec, &value) },
+		decode: func(data []byte) (err error) {
+			value, err = decodeResult[T](g.config.codec, data)
+			return err
+		},
+	}
+	if fn != nil {
+		j.run = func(ctx context.Context) (err error) {
+			value, err = fn(ctx)
+			return err
+		}
+	}
+	err := g.do(ctx, key, &j, opts)
+	return Result[T]{Value: value, Ran: j.ran, Replayed: j.replayed, RecordErr: j.recordErr}, err
+}
+
+// Once is [Do] for work without a result. ran reports whether this call ran fn,
+// so false with a nil error means that the work was done before. Trouble with
+// the record goes to the log and the observer.
+func (g *Guard) Once(ctx context.Context, key string, fn func(context.Context) error, opts ...CallOption) (ran bool, err error) {
+	j := job{run: fn}
+	err = g.do(ctx, key, &j, opts)
+	return j.ran, err
+}
+
+// A job is one call of Do or Once, without the type of its result.
+type job struct {
+	run    func(context.Context) error
+	encode func() ([]byte, error) // nil for Once
+	decode func([]byte) error     // nil for Once
+
+	ran, replayed bool
+	recordErr     error
+}
+
+var errPanicked = errors.New("dedup: the work panicked or called runtime.Goexit")
+
+func (g *Guard) do(ctx context.Context, key string, j *job, opts []CallOption) error {
+	start, err := g.observationStart(), errPanicked
+	defer func() {
+		switch {
+		case j.ran && err != nil:
+			g.observe(ctx, OpDo, OutcomeFailed, start, err)
+		case j.recordErr != nil:
+			g.observe(ctx, OpDo, OutcomeUnrecorded, start, j.recordErr)
+		case j.replayed:
+			g.observe(ctx, OpDo, OutcomeReplayed, start, nil)
+		default:
+			g.observe(ctx, OpDo, outcomeOf(err), start, err)
+		}
+	}()
+	err = g.life.admit(func() error {
+		if err := checkKey("key", key); err != nil {
+			return err
+		}
+		if j.run == nil {
+			return invalid("the function is nil")
+		}
+		c, err := g.callConfig("Do or Once", g.config.lease, opts, optRetention, optLease, optMaxRun, optWait, optFingerprint)
+		if err != nil {
+			return err
+		}
+		return g.runOrReplay(ctx, g.storedKey(kindDo, key), j, c)
+	})
+	return err
+}
+
+func (g *Guard) runOrReplay(ctx context.Context, storedKey string, j *job, c callConfig) error {
+	l := g.newLease(storedKey, c)
+	other, err := l.claim(ctx)
+	if err != nil {
+		return err
+	}
+	if other != nil {
+		err = j.replay(other, c.fingerprint)
+		if err != ErrInFlight || c.wait == 0 { //nolint:errorlint // a codec's error may wrap anything
+			return err
+		}
+		if l, err = g.wait(ctx, storedKey, j, c, c.wait-time.Since(l.began)); l == nil {
+			return err
+		}
+	}
+	return j.execute(ctx, l, c.retention)
+}
+
+// replay answers a duplicate from the record that stands. It returns ErrInFlight
+// itself while that is a claim.
+func (j *job) replay(standing []byte, fp fingerprint) error {
+	r, err := decodeWork(standing)
+	switch {
+	case err != nil:
+		return err
+	case r.fingerprint != fp:
+		return ErrMismatch
+	case r.tag == tagClaim:
+		return ErrInFlight
+	case j.decode == nil:
+	case r.tag == tagDone:
+		return ErrNoResult
+	default:
+		err = j.decode(r.result)
+	}
+	j.replayed = err == nil
+	return err
+}
+
+// execute runs the work under l, and then records it or frees the key.
+func (j *job) execute(ctx context.Context, l *lease, retention time.Duration) error {
+	g := l.g
+	defer g.watches.poke(l.key)
+	work, keeper := l.keepAlive(ctx)
+	ctx = g.life.detach(ctx)
+
+	succeeded := false
+	defer func() {
+		if succeeded {
+			return
+		}
+		keeper.stop()
+		l.end()
+		if err := l.delete(ctx); err != nil {
+			g.config.logger.WarnContext(ctx, "dedup: the key of failed work stays blocked until its lease is over", "key", l.key, "error", err)
+		}
+	}()
+	j.ran = true
+	if err := j.run(work); err != nil {
+		return err
+	}
+	succeeded = true
+
+	done := workRecord{tag: tagDone, owner: l.owner, fingerprint: l.fingerprint}
+	var encodeErr error
+	if j.encode != nil {
+		if done.result, encodeErr = j.encode(); encodeErr == nil {
+			done.tag = tagResult
+		}
+	}
+	keeper.stop()
+	l.end()
+	// A key that is not marked as done is the graver trouble.
+	if j.recordErr = l.record(ctx, done.encode(), retention); j.recordErr == nil {
+		j.recordErr = encodeErr
+	}
+	if j.recordErr != nil {
+		g.config.logger.ErrorContext(ctx, "dedup: work succeeded, but its result is not known to be stored", "key", l.key, "error", j.recordErr)
+	}
+	return nil
+}

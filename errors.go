@@ -1,0 +1,68 @@
+package dedup
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/dedup/dedup/backend"
+)
+
+// Test for these with [errors.Is]. A call whose own context ends returns that
+// context's error instead of ErrUnavailable.
+var (
+	// ErrDuplicate means that the lock is held, the token was used, or the
+	// state is already the one asked for.
+	ErrDuplicate = errors.New("dedup: duplicate")
+
+	// ErrInFlight means that the work is running elsewhere and may yet fail.
+	// It is not an ErrDuplicate: to drop the request now may lose the work.
+	ErrInFlight = errors.New("dedup: in flight elsewhere")
+
+	// ErrMismatch means that the key is in use with another [Fingerprint].
+	ErrMismatch = errors.New("dedup: key reused with another fingerprint")
+
+	// ErrInvalidToken means that the token is unknown, expired, malformed or
+	// another subject's.
+	ErrInvalidToken = errors.New("dedup: invalid token")
+
+	// ErrNoResult means that the work is done, but its result was too large or
+	// could not be encoded or decoded.
+	ErrNoResult = errors.New("dedup: done, but the result is not available")
+
+	// ErrLeaseLost means that the key is no longer yours, or not known to be.
+	// It is also the [context.Cause] of work that the Guard cancels.
+	ErrLeaseLost = errors.New("dedup: lease lost")
+
+	// ErrUnavailable means that the store failed, and the work did not run.
+	// It wraps the cause.
+	ErrUnavailable = errors.New("dedup: store unavailable")
+
+	// ErrUnknownOutcome comes beside ErrUnavailable or the context's error from
+	// Consume and Transition. The write may have happened, so a later
+	// ErrDuplicate may be your own.
+	ErrUnknownOutcome = errors.New("dedup: outcome unknown")
+
+	// ErrInvalid means that an argument, option or URL is wrong. Nothing was written.
+	ErrInvalid = backend.ErrInvalid
+)
+
+var errClosed = unavailable(fmt.Errorf("the Guard is %w", backend.ErrClosed))
+
+// A StateError reports that [Guard.Transition] found a state that is neither
+// the step's start nor its end.
+type StateError struct {
+	From, To string // the step that was asked for
+	Current  string // the state that was found; empty if the key has none
+}
+
+func (e *StateError) Error() string {
+	return fmt.Sprintf("dedup: cannot go from %q to %q: the state is %q", e.From, e.To, e.Current)
+}
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrInvalid, fmt.Sprintf(format, args...))
+}
+
+func unavailable(cause error) error { return fmt.Errorf("%w: %w", ErrUnavailable, cause) }
+
+func unknownOutcome(cause error) error { return fmt.Errorf("%w: %w", ErrUnknownOutcome, cause) }

@@ -1,0 +1,260 @@
+package dedup
+
+import (
+	"encoding"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+)
+
+// KeyOf builds a key from prefix and those fields of the struct v that are
+// tagged `dedup:"name"`. The key depends on the tags and the values, and not on
+// the order of the fields, their Go names or the width of their types.
+//
+// Tags are found through nested and embedded structs and pointers to them. Two
+// fields with one name are an error; a tag on a struct field gives the names
+// inside it a scope of their own. `dedup:"-"` leaves a field out.
+//
+// A tagged field may be a string, number, bool, [time.Time] (its instant counts,
+// not its zone), [encoding.TextMarshaler] or struct with tags, or a pointer,
+// interface, slice, array or map of those. A nil pointer differs from a zero
+// value; a nil slice or map equals an empty one.
+//
+// Anything else is an [ErrInvalid], as is a value with no tagged field, a key
+// over [MaxKey], or nesting deeper than 32 levels.
+func KeyOf(prefix string, v any) (string, error) {
+	e := keyEncoder{budget: MaxKey}
+	fields := map[string]string{}
+	if v != nil {
+		if err := e.collect(fields, reflect.ValueOf(v), 0); err != nil {
+			return "", invalid("KeyOf %T: %v", v, err)
+		}
+	}
+	if len(fields) == 0 {
+		return "", invalid("KeyOf %T: no field is tagged `dedup:\"name\"`, or all are behind nil pointers", v)
+	}
+	key := Key(prefix) + joinSorted(fields)
+	if err := checkKey("key", key); err != nil {
+		return "", err
+	}
+	return key, nil
+}
+
+const maxKeyDepth = 32
+
+var errKeyTooLong = fmt.Errorf("the key would have more than %d bytes", MaxKey)
+
+// A keyEncoder spells values as a letter for their type and their canonical
+// text. That spelling is part of the stored format.
+type keyEncoder struct {
+	budget int // keeps the work on a huge value in proportion to MaxKey
+}
+
+func (e *keyEncoder) spend(bytes, depth int) error {
+	if depth > maxKeyDepth {
+		return fmt.Errorf("it is cyclic, or nested deeper than %d levels", maxKeyDepth)
+	}
+	if e.budget -= bytes; e.budget < 0 {
+		return errKeyTooLong
+	}
+	return nil
+}
+
+// collect adds the tagged fields within v, which has no tag itself.
+func (e *keyEncoder) collect(fields map[string]string, v reflect.Value, depth int) error {
+	if !hasTags(v.Type()) {
+		return nil
+	}
+	if err := e.spend(1, depth); err != nil {
+		return err
+	}
+	if v.Kind() == reflect.Pointer {
+		if v.IsNil() {
+			return nil
+		}
+		return e.collect(fields, v.Elem(), depth+1)
+	}
+	if v.Kind() != reflect.Struct {
+		// To pass over it would give different requests one key.
+		return errors.New("its elements have tags, so it must be a field with a tag of its own, or with `dedup:\"-\"`")
+	}
+	for i := range v.NumField() {
+		field := v.Type().Field(i)
+		if err := e.collectField(fields, field, v.Field(i), depth+1); err != nil {
+			return fmt.Errorf("field %s: %w", field.Name, err)
+		}
+	}
+	return nil
+}
+
+func (e *keyEncoder) collectField(fields map[string]string, field reflect.StructField, v reflect.Value, depth int) (err error) {
+	name, tagged := field.Tag.Lookup("dedup")
+	name = strings.TrimSpace(name)
+	_, taken := fields[name]
+	switch {
+	case !tagged:
+		return e.collect(fields, v, depth)
+	case name == "-":
+		return nil
+	case name == "" || strings.Contains(name, ","):
+		return errors.New("a tag is a name, with no options")
+	case !v.CanInterface():
+		return errors.New("it is tagged, but not exported or inside a field that is not")
+	case taken:
+		return fmt.Errorf("the name %q is used twice; rename one, or tag the struct fields that hold them", name)
+	}
+	fields[name], err = e.encode(v, depth)
+	return err
+}
+
+func (e *keyEncoder) encode(v reflect.Value, depth int) (string, error) {
+	if err := e.spend(1, depth); err != nil {
+		return "", err
+	}
+	switch kind := v.Kind(); {
+	case kind == reflect.Pointer || kind == reflect.Interface:
+		if v.IsNil() {
+			return "z", nil
+		}
+		return e.encode(v.Elem(), depth+1)
+	case kind == reflect.String:
+		return e.text(v.String())
+	case kind == reflect.Bool:
+		return "b" + strconv.FormatBool(v.Bool()), nil
+	case v.CanInt():
+		return "n" + strconv.FormatInt(v.Int(), 10), nil
+	case v.CanUint():
+		return "n" + strconv.FormatUint(v.Uint(), 10), nil
+	case v.CanFloat():
+		return encodeFloat(v.Float(), v.Type().Bits())
+	case kind == reflect.Struct && hasTags(v.Type()):
+		fields := map[string]string{}
+		err := e.collect(fields, v, depth)
+		return "m" + joinSorted(fields), err
+	default:
+		return e.encodeComposite(v, depth)
+	}
+}
+
+func (e *keyEncoder) encodeComposite(v reflect.Value, depth int) (string, error) {
+	if timeType := reflect.TypeFor[time.Time](); v.CanConvert(timeType) {
+		v = v.Convert(timeType)
+	}
+	pointer := reflect.New(v.Type()) // has the methods of both receivers
+	pointer.Elem().Set(v)
+	switch value := pointer.Interface().(type) {
+	case interface{ UTC() time.Time }: // also a type that embeds time.Time
+		return "t" + value.UTC().Format(time.RFC3339Nano), nil
+	case encoding.TextMarshaler:
+		text, err := value.MarshalText()
+		if err != nil {
+			return "", err
+		}
+		return e.text(string(text))
+	}
+	switch v.Kind() {
+	case reflect.Slice, reflect.Array:
+		return e.encodeList(pointer.Elem(), depth)
+	case reflect.Map:
+		return e.encodeMap(v, depth)
+	default:
+		return "", fmt.Errorf("the type %s has no tagged field and no MarshalText method", v.Type())
+	}
+}
+
+func (e *keyEncoder) encodeList(v reflect.Value, depth int) (string, error) {
+	if v.Len() > e.budget {
+		return "", errKeyTooLong
+	}
+	if v.Type().Elem().Kind() == reflect.Uint8 {
+		return e.text(string(v.Bytes()))
+	}
+	items := make([]string, v.Len())
+	for i := range items {
+		var err error
+		if items[i], err = e.encode(v.Index(i), depth+1); err != nil {
+			return "", err
+		}
+	}
+	return "l" + Key(items...), nil
+}
+
+func (e *keyEncoder) encodeMap(v reflect.Value, depth int) (string, error) {
+	entries := map[string]string{}
+	for key, value := range v.Seq2() {
+		name, err := e.encode(key, depth+1)
+		if err != nil {
+			return "", err
+		}
+		if _, taken := entries[name]; taken {
+			return "", errors.New("two of the map's keys have the same value")
+		}
+		if entries[name], err = e.encode(value, depth+1); err != nil {
+			return "", err
+		}
+	}
+	return "m" + joinSorted(entries), nil
+}
+
+func (e *keyEncoder) text(s string) (string, error) {
+	if err := e.spend(len(s), 0); err != nil {
+		return "", err
+	}
+	return "s" + s, nil
+}
+
+func encodeFloat(f float64, bits int) (string, error) {
+	switch {
+	case math.IsNaN(f):
+		return "", errors.New("NaN equals nothing, so it cannot be part of a key")
+	case f == 0: // and -0
+		return "n0", nil
+	}
+	return "n" + strconv.FormatFloat(f, 'f', -1, bits), nil
+}
+
+func joinSorted(fields map[string]string) string {
+	parts := make([]string, 0, 2*len(fields))
+	for _, name := range slices.Sorted(maps.Keys(fields)) {
+		parts = append(parts, name, fields[name])
+	}
+	return Key(parts...)
+}
+
+var taggedTypes sync.Map // reflect.Type → bool
+
+// hasTags reports whether a value of type t can hold a tagged field.
+func hasTags(t reflect.Type) bool {
+	found, known := taggedTypes.Load(t)
+	if !known {
+		found = findTags(t, map[reflect.Type]bool{})
+		taggedTypes.Store(t, found)
+	}
+	return found.(bool)
+}
+
+func findTags(t reflect.Type, seen map[reflect.Type]bool) bool {
+	if seen[t] {
+		return false
+	}
+	seen[t] = true
+	switch t.Kind() {
+	case reflect.Pointer, reflect.Slice, reflect.Array, reflect.Map:
+		return findTags(t.Elem(), seen)
+	case reflect.Struct:
+		for field := range t.Fields() {
+			name, tagged := field.Tag.Lookup("dedup")
+			if strings.TrimSpace(name) != "-" && (tagged || findTags(field.Type, seen)) {
+				return true
+			}
+		}
+	}
+	return false
+}

@@ -1,0 +1,115 @@
+package dedup
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// An Observer hears of each finished call, and of trouble in the background.
+// It is called concurrently and on the caller's time, so it must be quick.
+// ctx has the values of the call's context, and may have ended.
+type Observer func(ctx context.Context, e Event)
+
+// An Event describes one finished operation. It holds no key and no token,
+// unless a function given to [Do] put one in its error.
+type Event struct {
+	Op       Op
+	Outcome  Outcome
+	Backend  string // such as "redis"; "custom" if the store has no name
+	Start    time.Time
+	Duration time.Duration // for OpDo, with waiting and the work itself
+	Err      error
+}
+
+// An Op names an operation.
+type Op string
+
+// Most operations are the methods of the same name.
+const (
+	OpPing       Op = "ping"
+	OpAcquire    Op = "acquire"
+	OpExtend     Op = "extend"
+	OpRelease    Op = "release"
+	OpIssue      Op = "issue"
+	OpConsume    Op = "consume"
+	OpDo         Op = "do" // Do and Once
+	OpInspect    Op = "inspect"
+	OpForget     Op = "forget"
+	OpFence      Op = "fence"
+	OpTransition Op = "transition"
+	OpRenew      Op = "renew"  // reported only when running work loses its lease
+	OpRecord     Op = "record" // a recording that went on after its Do returned
+)
+
+// An Outcome says how an operation ended.
+type Outcome string
+
+// Most outcomes are the errors of the same name.
+const (
+	OutcomeOK           Outcome = "ok"
+	OutcomeReplayed     Outcome = "replayed"   // the work had been done before
+	OutcomeFailed       Outcome = "failed"     // the work returned an error or panicked
+	OutcomeUnrecorded   Outcome = "unrecorded" // the work succeeded; see Result.RecordErr
+	OutcomeDuplicate    Outcome = "duplicate"
+	OutcomeInFlight     Outcome = "in_flight"
+	OutcomeMismatch     Outcome = "mismatch"
+	OutcomeInvalidToken Outcome = "invalid_token"
+	OutcomeNoResult     Outcome = "no_result"
+	OutcomeWrongState   Outcome = "wrong_state" // a StateError
+	OutcomeLeaseLost    Outcome = "lease_lost"
+	OutcomeUnavailable  Outcome = "unavailable"
+	OutcomeInvalid      Outcome = "invalid"
+	OutcomeCanceled     Outcome = "canceled" // the caller's context ended
+	OutcomeError        Outcome = "error"    // anything else, such as an unreadable record
+)
+
+// errorOutcomes is in order of precedence, since some errors wrap a cause.
+var errorOutcomes = []struct {
+	err     error
+	outcome Outcome
+}{
+	{ErrDuplicate, OutcomeDuplicate},
+	{ErrUnavailable, OutcomeUnavailable},
+	{ErrNoResult, OutcomeNoResult},
+	{ErrInFlight, OutcomeInFlight},
+	{ErrMismatch, OutcomeMismatch},
+	{ErrInvalidToken, OutcomeInvalidToken},
+	{ErrLeaseLost, OutcomeLeaseLost},
+	{ErrInvalid, OutcomeInvalid},
+	{context.Canceled, OutcomeCanceled},
+	{context.DeadlineExceeded, OutcomeCanceled},
+}
+
+func outcomeOf(err error) Outcome {
+	if err == nil {
+		return OutcomeOK
+	}
+	for _, known := range errorOutcomes {
+		if errors.Is(err, known.err) {
+			return known.outcome
+		}
+	}
+	if errors.As(err, new(*StateError)) {
+		return OutcomeWrongState
+	}
+	return OutcomeError
+}
+
+// observationStart reads the clock only if someone listens.
+func (g *Guard) observationStart() time.Time {
+	if len(g.config.observers) == 0 {
+		return time.Time{}
+	}
+	return time.Now()
+}
+
+func (g *Guard) observe(ctx context.Context, op Op, outcome Outcome, start time.Time, err error) {
+	if len(g.config.observers) == 0 {
+		return
+	}
+	event := Event{Op: op, Outcome: outcome, Backend: g.storeName, Start: start, Duration: time.Since(start), Err: err}
+	for _, observer := range g.config.observers {
+		observer(ctx, event)
+	}
+}

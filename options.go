@@ -1,0 +1,182 @@
+package dedup
+
+import (
+	"cmp"
+	"log/slog"
+	"regexp"
+	"time"
+)
+
+// An Option configures a [Guard]. Durations must be positive and at most ten
+// years, and are rounded up to whole milliseconds.
+type Option func(*config) error
+
+// WithNamespace keeps this Guard's records apart from others in the same store.
+// A name has 1 to 64 ASCII letters, digits and "_.-". The default is "dedup".
+func WithNamespace(name string) Option {
+	return func(c *config) error {
+		if !namespacePattern.MatchString(name) {
+			return invalid("the namespace %.80q must have 1 to 64 letters, digits and _.-", name)
+		}
+		c.namespace = name
+		return nil
+	}
+}
+
+// WithLockTTL sets the window of [Guard.Acquire]. The default is 2 s.
+func WithLockTTL(d time.Duration) Option {
+	return func(c *config) error { return setDuration(&c.lockTTL, "lock TTL", d) }
+}
+
+// WithTokenTTL sets how long a token from [Guard.Issue] is valid. The default is 5 min.
+func WithTokenTTL(d time.Duration) Option {
+	return func(c *config) error { return setDuration(&c.tokenTTL, "token TTL", d) }
+}
+
+// WithRetention sets how long a result of [Do] or a state of [Guard.Transition]
+// is kept. A duplicate that comes later counts as new. The default is 24 h.
+func WithRetention(d time.Duration) Option {
+	return func(c *config) error { return setDuration(&c.retention, "retention", d) }
+}
+
+// WithLease sets how long the key of a [Do] stays blocked after its process dies.
+// The lease is renewed while the work runs. The default is 30 s.
+func WithLease(d time.Duration) Option {
+	return func(c *config) error { return setDuration(&c.lease, "lease", d) }
+}
+
+// WithMaxRun sets how long after its claim [Do] or [Lock.KeepAlive] gives up on
+// the work: its context is cancelled and renewal ends. The default is 1 h.
+func WithMaxRun(d time.Duration) Option {
+	return func(c *config) error { return setDuration(&c.maxRun, "max run", d) }
+}
+
+// WithTimeout limits one store operation, retries included. The default is 5 s.
+func WithTimeout(d time.Duration) Option {
+	return func(c *config) error { return setDuration(&c.timeout, "timeout", d) }
+}
+
+// WithCodec sets how the results of [Do] are stored. The default is encoding/json.
+func WithCodec(codec Codec) Option {
+	return func(c *config) error {
+		if codec == nil {
+			return invalid("the codec is nil")
+		}
+		c.codec = codec
+		return nil
+	}
+}
+
+// WithObserver adds an observer. Several are called in the order given.
+func WithObserver(observer Observer) Option {
+	return func(c *config) error {
+		if observer == nil {
+			return invalid("the observer is nil")
+		}
+		c.observers = append(c.observers, observer)
+		return nil
+	}
+}
+
+// WithLogger sets where the Guard reports lost leases, unrecorded results and
+// risky server settings. The default is [slog.Default].
+func WithLogger(logger *slog.Logger) Option {
+	return func(c *config) error {
+		if logger == nil {
+			return invalid("the logger is nil")
+		}
+		c.logger = logger
+		return nil
+	}
+}
+
+// maxDuration is within every store's range, with room to add to it.
+const maxDuration = 10 * 365 * 24 * time.Hour
+
+var namespacePattern = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,64}$`)
+
+var durationParams = []struct {
+	name   string
+	option func(time.Duration) Option
+}{
+	{"lock_ttl", WithLockTTL},
+	{"token_ttl", WithTokenTTL},
+	{"retention", WithRetention},
+	{"lease", WithLease},
+	{"max_run", WithMaxRun},
+	{"timeout", WithTimeout},
+}
+
+type config struct {
+	namespace string
+	lockTTL   time.Duration
+	tokenTTL  time.Duration
+	retention time.Duration
+	lease     time.Duration
+	maxRun    time.Duration
+	timeout   time.Duration
+	codec     Codec
+	observers []Observer
+	logger    *slog.Logger
+}
+
+// newConfig applies opts and then the Guard's URL parameters, which it removes
+// from params so that the store's remain.
+func newConfig(opts []Option, params map[string]string) (config, error) {
+	c := config{
+		lockTTL:   2 * time.Second,
+		tokenTTL:  5 * time.Minute,
+		retention: 24 * time.Hour,
+		lease:     30 * time.Second,
+		maxRun:    time.Hour,
+		timeout:   5 * time.Second,
+		codec:     jsonCodec{},
+		logger:    slog.Default(),
+	}
+	for _, opt := range opts {
+		if opt == nil {
+			return config{}, invalid("an option is nil")
+		}
+		if err := opt(&c); err != nil {
+			return config{}, err
+		}
+	}
+	if err := c.takeParams(params); err != nil {
+		return config{}, err
+	}
+	c.namespace = cmp.Or(c.namespace, "dedup")
+	return c, nil
+}
+
+func (c *config) takeParams(params map[string]string) error {
+	if name, ok := params["namespace"]; ok {
+		delete(params, "namespace")
+		// To override could merge two Guards that the program keeps apart.
+		if c.namespace != "" && c.namespace != name {
+			return invalid("the namespace is %q in code but %.80q in the URL", c.namespace, name)
+		}
+		if err := WithNamespace(name)(c); err != nil {
+			return err
+		}
+	}
+	for _, param := range durationParams {
+		text, ok := params[param.name]
+		if !ok {
+			continue
+		}
+		delete(params, param.name)
+		d, err := time.ParseDuration(text)
+		if err != nil || param.option(d)(c) != nil {
+			return invalid("%s is %.80q, and must be a positive duration such as 500ms, 30s or 24h, of at most ten years", param.name, text)
+		}
+	}
+	return nil
+}
+
+func setDuration(field *time.Duration, name string, d time.Duration) error {
+	if d <= 0 || d > maxDuration {
+		return invalid("the %s is %v, and must be positive and at most ten years", name, d)
+	}
+	*field = (d + time.Millisecond - 1).Truncate(time.Millisecond)
+	return nil
+}
