@@ -76,7 +76,9 @@ type step struct {
 
 // try returns the call's answer, or the store's failure.
 func (s *step) try(ctx context.Context) (verdict, err error) {
-	if !s.sent && s.from != "" {
+	// Even a first step reads, or it could not tell an old key from one that
+	// it started and that others have moved on.
+	if !s.sent {
 		if s.standing, err = s.g.store.Get(ctx, s.key); err != nil {
 			return nil, err
 		}

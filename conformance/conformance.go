@@ -6,7 +6,7 @@
 // failover, and a race that it did not provoke may still exist.
 //
 // The suite writes only under a random key prefix of its own, and all its records
-// expire, so it can run against a server that is in use. It makes about 15,000
+// expire, so it can run against a server that is in use. It makes about 12,000
 // calls, with up to 16 at a time. No check can be switched off.
 package conformance
 

@@ -22,8 +22,8 @@ func (s *script) timed(ttl time.Duration, write func()) window {
 	return window{start.Add(ttl), time.Now().Add(ttl + s.env.config.Slack)}
 }
 
-func (s *script) startBrief(ttl time.Duration) (value []byte, w window) {
-	w = s.timed(ttl, func() { value = s.start() })
+func (s *script) startBrief() (value []byte, w window) {
+	w = s.timed(shortTTL, func() { value = s.start() })
 	return value, w
 }
 
@@ -61,7 +61,7 @@ func (s *script) outwait(w window) { sleep(s.ctx, time.Until(w.latest)+time.Mill
 
 var expiryCases = []func(s *script){
 	func(s *script) {
-		_, w := s.startBrief(shortTTL)
+		_, w := s.startBrief()
 		s.expires("Create", w)
 	},
 	func(s *script) {
@@ -72,7 +72,7 @@ var expiryCases = []func(s *script){
 		s.expires("a Create for 1µs", w)
 	},
 	func(s *script) {
-		value, w := s.startBrief(shortTTL)
+		value, w := s.startBrief()
 		s.whileLive(w, func() {
 			s.create("that loses", newValue(), value)
 			s.swap("that fails", newValue(), newValue(), value)
@@ -95,20 +95,20 @@ var expiryCases = []func(s *script){
 		s.expires("a Swap to a shorter TTL", w)
 	},
 	func(s *script) {
-		value, w := s.startBrief(shortTTL)
+		value, w := s.startBrief()
 		s.whileLive(w, func() { s.swap("to a longer TTL", value, value, value) })
 		s.outwait(w)
 		s.get("after a Swap to a longer TTL", value)
 	},
 	func(s *script) {
-		old, w := s.startBrief(shortTTL)
+		old, w := s.startBrief()
 		sleep(s.ctx, shortTTL/2)
 		value := newValue()
 		s.whileLive(w, func() { w = s.timed(shortTTL, func() { s.swap("to renew", old, value, value) }) })
 		s.expires("a renewal", w)
 	},
 	func(s *script) {
-		old, w := s.startBrief(shortTTL)
+		old, w := s.startBrief()
 		s.whileLive(w, func() { s.delete("of a live record", old, nil) })
 		value := s.start()
 		s.outwait(w)
@@ -117,7 +117,7 @@ var expiryCases = []func(s *script){
 
 	// In these, nothing reads the record first, which might clean it away.
 	func(s *script) {
-		stale, w := s.startBrief(shortTTL)
+		stale, w := s.startBrief()
 		var fence uint64
 		s.whileLive(w, func() { fence = s.fence("of a live record", stale, 0) })
 		s.outwait(w)
@@ -127,17 +127,17 @@ var expiryCases = []func(s *script){
 		s.delete("by the expired holder", stale, successor)
 	},
 	func(s *script) {
-		value, w := s.startBrief(shortTTL)
+		value, w := s.startBrief()
 		s.outwait(w)
 		s.swap("on an expired record", value, newValue(), nil)
 	},
 	func(s *script) {
-		_, w := s.startBrief(shortTTL)
+		_, w := s.startBrief()
 		s.outwait(w)
 		s.delete("on an expired record", newValue(), nil)
 	},
 	func(s *script) {
-		value, w := s.startBrief(shortTTL)
+		value, w := s.startBrief()
 		s.outwait(w)
 		s.noFence("on an expired record", value)
 	},

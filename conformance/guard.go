@@ -21,7 +21,7 @@ func (e *env) withGuards(check func(guard func(i int) *dedup.Guard) error) error
 		if err != nil {
 			return err
 		}
-		defer g.Close() //nolint:errcheck // only closing a store can fail
+		defer g.Close()
 		guards[i] = g
 	}
 	return check(func(i int) *dedup.Guard { return guards[i%clientCount] })

@@ -2,6 +2,7 @@ package redis
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -34,6 +35,9 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	s := &Store{client: goredis.NewUniversalClient(opts), owned: true}
 	if err := s.checkServers(ctx); err != nil {
 		_ = s.Close() // the first error is the one to report
+		if errors.Is(err, goredis.Nil) {
+			err = fmt.Errorf("no Sentinel knows a master named %q", opts.MasterName)
+		}
 		return nil, fmt.Errorf("redis at %s: %w", strings.Join(opts.Addrs, ","), err)
 	}
 	return s, nil

@@ -122,7 +122,7 @@ func (s *Store) send(ctx context.Context, command ...any) (any, error) {
 	switch {
 	case err == nil:
 		return reply, nil
-	case errors.Is(err, goredis.Nil):
+	case err == goredis.Nil: //nolint:errorlint // a failed Sentinel lookup wraps Nil, and is no win
 		return nil, nil
 	case goredis.IsOOMError(err):
 		return nil, fmt.Errorf("redis: %w: %w", backend.ErrFull, err)

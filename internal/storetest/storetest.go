@@ -1,0 +1,78 @@
+// Package storetest holds the tests that every store of this module must pass
+// besides the conformance suite: those that need a server to misbehave.
+package storetest
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/conformance"
+)
+
+var quiet = dedup.WithLogger(slog.New(slog.DiscardHandler))
+
+// Must ends the test on an error.
+func Must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Config returns the conformance suite's configuration for a URL.
+func Config(url string, slack time.Duration) conformance.Config {
+	return conformance.Config{Slack: slack, Open: func(ctx context.Context) (backend.Store, error) { return backend.Open(ctx, url) }}
+}
+
+// Open returns a Guard that is closed with the test.
+func Open(t testing.TB, url string, opts ...dedup.Option) *dedup.Guard {
+	t.Helper()
+	g, err := dedup.Open(t.Context(), url, append([]dedup.Option{quiet}, opts...)...)
+	Must(t, err)
+	t.Cleanup(func() { Must(t, g.Close()) })
+	return g
+}
+
+// OpenStore returns a store that is closed with the test.
+func OpenStore(t testing.TB, url string) backend.Store {
+	t.Helper()
+	store, err := backend.Open(t.Context(), url)
+	Must(t, err)
+	t.Cleanup(func() { Must(t, store.Close()) })
+	return store
+}
+
+// New returns a Guard on store that is closed with the test.
+func New(t testing.TB, store backend.Store, opts ...dedup.Option) *dedup.Guard {
+	t.Helper()
+	g, err := dedup.New(store, append([]dedup.Option{quiet}, opts...)...)
+	Must(t, err)
+	t.Cleanup(func() { Must(t, g.Close()) })
+	return g
+}
+
+// OpenFails checks that each URL fails with want, in a message that has the
+// given cause and not the word SECRET.
+func OpenFails(t *testing.T, want error, causes map[string]string) {
+	t.Helper()
+	var wg sync.WaitGroup
+	for url, cause := range causes {
+		wg.Go(func() {
+			g, err := dedup.Open(t.Context(), url, quiet)
+			if err == nil {
+				_ = g.Close()
+			}
+			if !errors.Is(err, want) || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "SECRET") {
+				t.Errorf("Open(%q) = %v; want %v with %q", url, err, want, cause)
+			}
+		})
+	}
+	wg.Wait()
+}

@@ -1,0 +1,81 @@
+// Package testserver gives a test real servers on loopback, and ways to make
+// them fail. Everything that it starts ends with the test.
+//
+// A test that needs a server which this machine cannot provide is skipped, or
+// fails if DEDUP_TEST_REQUIRE is set.
+package testserver
+
+import (
+	"math/rand/v2"
+	"net"
+	"os"
+	"strconv"
+	"testing"
+	"time"
+)
+
+const (
+	loopback = "127.0.0.1"
+
+	// patience is for a busy CI machine. Nothing waits for that long when all is well.
+	patience = 90 * time.Second
+)
+
+// Missing skips the test for want of something, or fails it where skips are not allowed.
+func Missing(t testing.TB, what string) {
+	t.Helper()
+	if os.Getenv("DEDUP_TEST_REQUIRE") != "" {
+		t.Fatalf("missing %s", what)
+	}
+	t.Skipf("missing %s; `make test` sets it up", what)
+}
+
+// Eventually waits until condition returns nil.
+func Eventually(t testing.TB, what string, condition func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); ; time.Sleep(20 * time.Millisecond) {
+		err := condition()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("waiting for %s: %v", what, err)
+		}
+	}
+}
+
+// DeadAddr returns a loopback address on which nothing listens while the test runs.
+func DeadAddr(t testing.TB) string {
+	t.Helper()
+	return addr(reservePort(t))
+}
+
+func addr(port int) string { return net.JoinHostPort(loopback, strconv.Itoa(port)) }
+
+// reservePort returns a TCP port that stays the test's own while its server is
+// down. It is below the range that the kernel hands out, and the UDP port of the
+// same number is held as a lock against other test processes.
+func reservePort(t testing.TB) int {
+	t.Helper()
+	for range 1000 {
+		port := 10000 + rand.IntN(22000)
+		lock, err := net.ListenPacket("udp", addr(port))
+		if err != nil {
+			continue
+		}
+		t.Cleanup(func() { _ = lock.Close() })
+		if probe, err := net.Listen("tcp", addr(port)); err == nil {
+			_ = probe.Close()
+			return port
+		}
+	}
+	t.Fatal("found no free port")
+	return 0
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
