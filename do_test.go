@@ -219,6 +219,16 @@ func TestRecordFollowsARenewalWhoseReplyIsStillOut(t *testing.T) {
 	})
 }
 
+func TestSilentRecordIsRepeatedWithinTheLease(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.net.next("Swap", fate{silent: true})
+		await := start(func() error { return errOf(w.g.Once(w.ctx, "k", nothing, dedup.Lease(time.Second))) })
+		pass(time.Second)
+		w.wantStatus("k", dedup.StatusDone)
+		must(w, await())
+	})
+}
+
 func TestRecordingGoesOnInTheBackground(t *testing.T) {
 	for outage, want := range map[time.Duration]struct {
 		outcome dedup.Outcome

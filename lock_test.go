@@ -95,6 +95,13 @@ func TestLeaseNeverShrinks(t *testing.T) {
 			stop()
 			must(w, lock.Extend(w.ctx, time.Hour))
 		},
+		"by a renewal that gets in first": func(w *world, lock *dedup.Lock) {
+			w.net.next("Swap", fate{back: 10 * time.Second})
+			_, stop := lock.KeepAlive(w.ctx)
+			pass(time.Second)
+			stop()
+			must(w, lock.Extend(w.ctx, time.Hour))
+		},
 		"after an Extend whose reply was lost": func(w *world, lock *dedup.Lock) {
 			w.net.always(fate{cut: true})
 			w.want(lock.Extend(w.ctx, time.Hour), dedup.ErrUnavailable)
@@ -288,4 +295,13 @@ func TestHoldersNeverOverlap(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestExtendWhoseReplyComesAfterItsTTLIsNoSuccess(t *testing.T) {
+	inWorld(t, func(w *world) {
+		lock := w.acquire("k", dedup.TTL(time.Minute))
+		pass(time.Minute - time.Millisecond)
+		w.net.next("Swap", fate{back: 1500 * time.Millisecond})
+		w.want(lock.Extend(w.ctx, time.Second), dedup.ErrLeaseLost)
+	})
 }
