@@ -95,11 +95,10 @@ func TestLeaseNeverShrinks(t *testing.T) {
 			stop()
 			must(w, lock.Extend(w.ctx, time.Hour))
 		},
-		"by a renewal that gets in first": func(w *world, lock *dedup.Lock) {
-			w.net.next("Swap", fate{back: 10 * time.Second})
-			_, stop := lock.KeepAlive(w.ctx)
-			pass(time.Second)
-			stop()
+		"by a shorter Extend that gets in first": func(w *world, lock *dedup.Lock) {
+			w.net.always(fate{cut: true})
+			w.want(lock.Extend(w.ctx, 40*time.Minute), dedup.ErrUnavailable)
+			w.net.always(fate{})
 			must(w, lock.Extend(w.ctx, time.Hour))
 		},
 		"after an Extend whose reply was lost": func(w *world, lock *dedup.Lock) {
