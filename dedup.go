@@ -62,7 +62,7 @@ func Open(ctx context.Context, url string, opts ...Option) (*Guard, error) {
 	}
 	g := newGuard(store, config)
 	g.ownsStore = true
-	// Only a call within the namespace shows that the credentials are enough.
+	// Credentials may be good for the server, and not for this namespace.
 	if err := g.Ping(ctx); err != nil {
 		return nil, errors.Join(err, g.Close())
 	}

@@ -167,6 +167,16 @@ func TestCloseCancelsWorkAndWaitsForItsRecord(t *testing.T) {
 	})
 }
 
+func TestNoWorkStartsOnceCloseHasBegun(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.net.next("Create", fate{back: time.Second})
+		await := start(func() error { return errOf(w.g.Once(w.ctx, "k", takes(0, errWork))) })
+		must(w, w.g.Close())
+		w.want(await(), backend.ErrClosed)
+		w.wantStatus("k", dedup.StatusAbsent)
+	})
+}
+
 // The bubble itself fails the test if a goroutine is left.
 func TestCloseWaitsForOneTimeoutAtMost(t *testing.T) {
 	inWorld(t, func(w *world) {

@@ -153,20 +153,24 @@ func (j *job) execute(ctx context.Context, l *lease, retention time.Duration) er
 
 	succeeded := false
 	defer func() {
+		keeper.stop()
+		l.end()
 		if succeeded {
 			return
 		}
-		keeper.stop()
-		l.end()
-		if err := l.delete(ctx); err != nil {
+		if err := l.release(ctx); err != nil {
 			g.config.logger.WarnContext(ctx, "dedup: the key of failed work stays blocked until its lease is over", "key", l.key, "error", err)
 		}
 	}()
+	if g.life.isClosing() {
+		return errClosed
+	}
 	j.ran = true
 	if err := j.run(work); err != nil {
 		return err
 	}
 	succeeded = true
+	keeper.finish()
 
 	done := workRecord{tag: tagDone, owner: l.owner, fingerprint: l.fingerprint}
 	var encodeErr error
@@ -175,8 +179,6 @@ func (j *job) execute(ctx context.Context, l *lease, retention time.Duration) er
 			done.tag = tagResult
 		}
 	}
-	keeper.stop()
-	l.end()
 	// A key that is not marked as done is the graver trouble.
 	if j.recordErr = l.record(ctx, done.encode(), retention); j.recordErr == nil {
 		j.recordErr = encodeErr

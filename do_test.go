@@ -219,14 +219,33 @@ func TestRecordFollowsARenewalWhoseReplyIsStillOut(t *testing.T) {
 	})
 }
 
-func TestSilentRecordIsRepeatedWithinTheLease(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.net.next("Swap", fate{silent: true})
-		await := start(func() error { return errOf(w.g.Once(w.ctx, "k", nothing, dedup.Lease(time.Second))) })
-		pass(time.Second)
-		w.wantStatus("k", dedup.StatusDone)
-		must(w, await())
-	})
+func TestClaimIsKeptWhileTheRecordIsOnItsWay(t *testing.T) {
+	for name, trouble := range map[string]fate{"slow": {there: 1500 * time.Millisecond}, "silent": {silent: true}} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(w *world) {
+				w.net.set(func(c storeCall) fate {
+					if len(c.value) > 1000 {
+						return trouble
+					}
+					return fate{}
+				})
+				await := start(func() error {
+					return errOf(dedup.Do(w.ctx, w.g, "k", returns(make([]byte, 1000)), dedup.Lease(time.Second)))
+				})
+				for range 50 {
+					pass(timeout / 50)
+					if ran, _ := w.rival.Once(w.ctx, "k", nothing); ran {
+						w.Fatal("the work ran twice")
+					}
+				}
+				must(w, await())
+				w.net.always(fate{})
+				pass(2 * timeout)
+				w.wantStatus("k", dedup.StatusDone)
+				w.wantOutcomes(dedup.OpRenew)
+			})
+		})
+	}
 }
 
 func TestRecordingGoesOnInTheBackground(t *testing.T) {

@@ -23,6 +23,7 @@ type keeper struct {
 	running    context.Context // ends at stop, and not with the caller's context
 	endRunning context.CancelFunc
 	settled    atomic.Bool // a loss has been reported, or the work has stopped
+	recording  atomic.Bool
 }
 
 type leaseKey struct{}
@@ -49,6 +50,13 @@ func (l *lease) keepAlive(ctx context.Context) (context.Context, *keeper) {
 	}
 	l.g.life.spawn(k.renew)
 	return work, k
+}
+
+// finish ends the work, but keeps the claim until stop, for the sake of its record.
+func (k *keeper) finish() {
+	k.settled.Store(true)
+	k.recording.Store(true)
+	k.cancelWork(nil)
 }
 
 func (k *keeper) stop() {
@@ -80,13 +88,9 @@ func (k *keeper) check() time.Duration {
 	l := k.lease
 	// The margin is for the work to notice, and for clocks that drift apart.
 	safe, allowed := l.left()-l.ttl/10, l.maxRun-time.Since(l.began)
-	select {
-	case <-l.g.life.closing:
-		k.cancelWork(errClosing)
-		return 0
-	default:
-	}
 	switch {
+	case l.g.life.isClosing():
+		k.cancelWork(errClosing)
 	case allowed <= 0:
 		k.lose(errMaxRun)
 	case safe <= 0:
@@ -106,8 +110,13 @@ func (k *keeper) renew() {
 	var pause time.Duration
 	pauses := backoff{limit: min(l.ttl/10, maxPause)}
 	for sleep(ctx, max(pause, l.left()-l.ttl*2/3)) {
+		ttl := l.ttl
+		if k.recording.Load() {
+			// Each renewal makes the Swap of a slow record miss, so this is the last.
+			ttl += l.g.config.timeout
+		}
 		attempt, cancel := context.WithTimeout(ctx, min(l.ttl/3, l.g.config.timeout))
-		held, err := l.tryExtend(attempt, l.horizonIn(l.ttl), l.ttl)
+		held, err := l.tryExtend(attempt, l.horizonIn(ttl), ttl)
 		cancel()
 		switch {
 		case err != nil:

@@ -90,6 +90,10 @@ func TestKeyOfGroups(t *testing.T) {
 			}{2, "1", make(chan int)},
 			struct {
 				contact
+				Body any
+			}{contact{Phone: "1"}, &account{2}},
+			struct {
+				contact
 				*account
 			}{contact{"1", "ignored"}, &account{2}},
 			struct {
@@ -109,7 +113,7 @@ func TestKeyOfGroups(t *testing.T) {
 		{tagged(0.1), tagged(float32(0.1))},
 		{tagged(int64(9007199254740992))},
 		{tagged(int64(9007199254740993))},
-		{tagged((*int)(nil)), tagged(any(nil))},
+		{tagged((*int)(nil)), tagged(any(nil)), tagged(struct{ *time.Time }{})},
 		{tagged("")},
 		{tagged(false)},
 		{tagged([]int(nil)), tagged([]int{})},
@@ -165,6 +169,11 @@ func TestKeyOfRefuses(t *testing.T) {
 		{struct{ A int }{}, "no field is tagged"},
 		{(*contact)(nil), "nil pointers"},
 		{struct{ From, To account }{}, `field To: field ID: the name "id" is used twice`},
+		{struct{ Deposit, Withdrawal *account }{Deposit: &account{}}, `the name "id" is used twice`},
+		{tagged(struct {
+			time.Time
+			Room string
+		}{}), "embeds a time"},
 		{struct{ Items []account }{}, "field Items: its elements have tags"},
 		{struct{ hidden account }{}, "not exported"},
 		{struct {

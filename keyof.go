@@ -18,8 +18,9 @@ import (
 // tagged `dedup:"name"`. The key depends on the tags and the values, and not on
 // the order of the fields, their Go names or the width of their types.
 //
-// Tags are found through nested and embedded structs and pointers to them. Two
-// fields with one name are an error; a tag on a struct field gives the names
+// Tags are found through nested and embedded structs, pointers to them, and the
+// interface fields of a struct that has tags. Two fields with one name are an
+// error, even behind a nil pointer; a tag on a struct field gives the names
 // inside it a scope of their own. `dedup:"-"` leaves a field out.
 //
 // A tagged field may be a string, number, bool, [time.Time] (its instant counts,
@@ -31,11 +32,9 @@ import (
 // over [MaxKey], or nesting deeper than 32 levels.
 func KeyOf(prefix string, v any) (string, error) {
 	e := keyEncoder{budget: MaxKey}
-	fields := map[string]string{}
-	if v != nil {
-		if err := e.collect(fields, reflect.ValueOf(v), 0); err != nil {
-			return "", invalid("KeyOf %T: %v", v, err)
-		}
+	fields, err := e.fields(reflect.ValueOf(v), 0)
+	if err != nil {
+		return "", invalid("KeyOf %T: %v", v, err)
 	}
 	if len(fields) == 0 {
 		return "", invalid("KeyOf %T: no field is tagged `dedup:\"name\"`, or all are behind nil pointers", v)
@@ -67,9 +66,23 @@ func (e *keyEncoder) spend(bytes, depth int) error {
 	return nil
 }
 
+// absent stands for a field behind a nil pointer, whose name is taken all the same.
+const absent = ""
+
+// fields returns the encoded values of the tagged fields within v, by name.
+func (e *keyEncoder) fields(v reflect.Value, depth int) (map[string]string, error) {
+	fields := map[string]string{}
+	err := e.collect(fields, v, true, depth)
+	maps.DeleteFunc(fields, func(_, value string) bool { return value == absent })
+	return fields, err
+}
+
 // collect adds the tagged fields within v, which has no tag itself.
-func (e *keyEncoder) collect(fields map[string]string, v reflect.Value, depth int) error {
-	if !hasTags(v.Type()) {
+func (e *keyEncoder) collect(fields map[string]string, v reflect.Value, present bool, depth int) error {
+	if v.Kind() == reflect.Interface {
+		v = v.Elem()
+	}
+	if !v.IsValid() || !hasTags(v.Type()) {
 		return nil
 	}
 	if err := e.spend(1, depth); err != nil {
@@ -77,9 +90,9 @@ func (e *keyEncoder) collect(fields map[string]string, v reflect.Value, depth in
 	}
 	if v.Kind() == reflect.Pointer {
 		if v.IsNil() {
-			return nil
+			return e.collect(fields, reflect.Zero(v.Type().Elem()), false, depth+1)
 		}
-		return e.collect(fields, v.Elem(), depth+1)
+		return e.collect(fields, v.Elem(), present, depth+1)
 	}
 	if v.Kind() != reflect.Struct {
 		// To pass over it would give different requests one key.
@@ -87,20 +100,20 @@ func (e *keyEncoder) collect(fields map[string]string, v reflect.Value, depth in
 	}
 	for i := range v.NumField() {
 		field := v.Type().Field(i)
-		if err := e.collectField(fields, field, v.Field(i), depth+1); err != nil {
+		if err := e.collectField(fields, field, v.Field(i), present, depth+1); err != nil {
 			return fmt.Errorf("field %s: %w", field.Name, err)
 		}
 	}
 	return nil
 }
 
-func (e *keyEncoder) collectField(fields map[string]string, field reflect.StructField, v reflect.Value, depth int) (err error) {
+func (e *keyEncoder) collectField(fields map[string]string, field reflect.StructField, v reflect.Value, present bool, depth int) (err error) {
 	name, tagged := field.Tag.Lookup("dedup")
 	name = strings.TrimSpace(name)
 	_, taken := fields[name]
 	switch {
 	case !tagged:
-		return e.collect(fields, v, depth)
+		return e.collect(fields, v, present, depth)
 	case name == "-":
 		return nil
 	case name == "" || strings.Contains(name, ","):
@@ -109,8 +122,11 @@ func (e *keyEncoder) collectField(fields map[string]string, field reflect.Struct
 		return errors.New("it is tagged, but not exported or inside a field that is not")
 	case taken:
 		return fmt.Errorf("the name %q is used twice; rename one, or tag the struct fields that hold them", name)
+	case present:
+		fields[name], err = e.encode(v, depth)
+	default:
+		fields[name] = absent
 	}
-	fields[name], err = e.encode(v, depth)
 	return err
 }
 
@@ -135,8 +151,7 @@ func (e *keyEncoder) encode(v reflect.Value, depth int) (string, error) {
 	case v.CanFloat():
 		return encodeFloat(v.Float(), v.Type().Bits())
 	case kind == reflect.Struct && hasTags(v.Type()):
-		fields := map[string]string{}
-		err := e.collect(fields, v, depth)
+		fields, err := e.fields(v, depth)
 		return "m" + joinSorted(fields), err
 	default:
 		return e.encodeComposite(v, depth)
@@ -150,8 +165,13 @@ func (e *keyEncoder) encodeComposite(v reflect.Value, depth int) (string, error)
 	pointer := reflect.New(v.Type()) // has the methods of both receivers
 	pointer.Elem().Set(v)
 	switch value := pointer.Interface().(type) {
-	case interface{ UTC() time.Time }: // also a type that embeds time.Time
+	case *time.Time:
 		return "t" + value.UTC().Format(time.RFC3339Nano), nil
+	case interface{ UTC() time.Time }: // whose MarshalText would show the zone, and no other field
+		if v.Kind() != reflect.Struct || v.NumField() != 1 || !v.Field(0).CanInterface() {
+			return "", fmt.Errorf("the type %s embeds a time beside other fields, and needs tags of its own", v.Type())
+		}
+		return e.encode(v.Field(0), depth+1)
 	case encoding.TextMarshaler:
 		text, err := value.MarshalText()
 		if err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -23,6 +24,8 @@ type lease struct {
 	began       time.Time // before the first attempt to claim
 	ttl         time.Duration
 	maxRun      time.Duration
+
+	strays atomic.Bool // a Create failed, and may yet land
 
 	mu      sync.Mutex
 	horizon time.Duration // of the value last seen in the store
@@ -82,81 +85,6 @@ func (l *lease) adopt(current []byte) bool {
 	return true
 }
 
-// claim takes the key, or returns the record that is in the way.
-func (l *lease) claim(ctx context.Context) (other []byte, err error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	// The write does not end with ctx. If it did, it could still be on its way
-	// when the release below is sent, and be overtaken.
-	writing, cancel := context.WithCancel(l.g.life.detach(ctx))
-	var (
-		standing []byte
-		writeErr error
-		written  = make(chan struct{})
-	)
-	write := func() {
-		defer close(written)
-		defer cancel()
-		writeErr = l.g.retry(writing, l.g.patience(), func(attempt context.Context) (err error) {
-			if err := ctx.Err(); err != nil {
-				return callerGone{err}
-			}
-			standing, err = l.tryClaim(attempt)
-			return err
-		})
-	}
-	if ctx.Done() == nil {
-		write()
-	} else {
-		l.g.life.spawn(write)
-	}
-
-	select {
-	case <-written:
-		if writeErr == nil {
-			return standing, nil
-		}
-		err = writeErr
-	case <-ctx.Done():
-	}
-	released := l.g.life.background(l.g.life.releases, func() {
-		<-written
-		if writeErr != nil || standing == nil {
-			_ = l.delete(l.g.life.detach(ctx)) // best effort: the claim also expires
-		}
-	})
-	if !released {
-		cancel()
-	}
-	if ctx.Err() != nil {
-		return nil, ctx.Err()
-	}
-	return nil, err
-}
-
-func (l *lease) tryClaim(ctx context.Context) (other []byte, err error) {
-	current, err := l.g.store.Create(ctx, l.key, l.value(l.horizonIn(l.ttl)), l.ttl)
-	if err != nil {
-		return nil, err
-	}
-	if current == nil {
-		return nil, errors.New("the store broke its contract: Create left no record")
-	}
-	if !l.adopt(current) {
-		return current, nil
-	}
-	if l.left() >= l.ttl/3 {
-		return nil, nil
-	}
-	// The win is so old that the key may be someone else's by now.
-	held, err := l.tryExtend(ctx, l.horizonIn(l.ttl), l.ttl)
-	if err == nil && !held {
-		err = errTooSlow
-	}
-	return nil, err
-}
-
 // tryExtend moves the horizon to goal or beyond, by writing ttl.
 func (l *lease) tryExtend(ctx context.Context, goal, ttl time.Duration) (held bool, err error) {
 	for {
@@ -177,18 +105,6 @@ func (l *lease) tryExtend(ctx context.Context, goal, ttl time.Duration) (held bo
 		}
 		return true, nil
 	}
-}
-
-// delete removes the claim, and nobody else's.
-func (l *lease) delete(ctx context.Context) error {
-	return l.g.retry(ctx, l.g.patience(), func(ctx context.Context) error {
-		for {
-			current, err := l.g.store.Delete(ctx, l.key, l.value(l.lastSeen()))
-			if err != nil || !l.adopt(current) {
-				return err
-			}
-		}
-	})
 }
 
 // end marks the lease as over, and returns the keepers to stop.

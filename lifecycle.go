@@ -51,6 +51,15 @@ func (l *lifecycle) admit(call func() error) error {
 	return call()
 }
 
+func (l *lifecycle) isClosing() bool {
+	select {
+	case <-l.closing:
+		return true
+	default:
+		return false
+	}
+}
+
 // spawn starts a goroutine, which must end soon after alive does.
 func (l *lifecycle) spawn(fn func()) {
 	l.goroutines.enter()

@@ -52,16 +52,7 @@ func (l *Lock) Release(ctx context.Context) error {
 	for _, k := range l.lease.end() {
 		k.stop()
 	}
-	g := l.lease.g
-	return g.call(ctx, OpRelease, func() error {
-		err := l.lease.delete(ctx)
-		if err != nil && ctx.Err() != nil {
-			g.life.background(g.life.releases, func() {
-				_ = l.lease.delete(g.life.detach(ctx)) // best effort: the lock also expires
-			})
-		}
-		return err
-	})
+	return l.lease.g.call(ctx, OpRelease, func() error { return l.lease.release(ctx) })
 }
 
 // Extend makes the lock last for at least ttl from now. It never shortens the

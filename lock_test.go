@@ -224,6 +224,35 @@ func TestClaimThatTimedOutIsReleased(t *testing.T) {
 	})
 }
 
+func TestStrayCopyOfAClaimIsReleased(t *testing.T) {
+	const delay = 2 * time.Second // more than one attempt gets
+	for name, giveUp := range map[string]func(w *world){
+		"the caller hung up": func(w *world) {
+			ctx, cancel := context.WithTimeout(w.ctx, time.Millisecond)
+			defer cancel()
+			w.want(errOf(w.g.Acquire(ctx, "k")), context.DeadlineExceeded)
+		},
+		"the lock was released": func(w *world) { must(w, w.acquire("k").Release(w.ctx)) },
+		"the work failed":       func(w *world) { w.want(errOf(w.g.Once(w.ctx, "k", takes(0, errWork))), errWork) },
+		"another won, and released": func(w *world) {
+			lock, err := w.rival.Acquire(w.ctx, "k")
+			must(w, err)
+			w.want(errOf(w.g.Acquire(w.ctx, "k")), dedup.ErrDuplicate)
+			must(w, lock.Release(w.ctx))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(w *world) {
+				w.net.next("Create", fate{there: delay})
+				giveUp(w)
+				pass(timeout)
+				w.wantHeld("k", false)
+				w.wantStatus("k", dedup.StatusAbsent)
+			}, dedup.WithLockTTL(time.Hour))
+		})
+	}
+}
+
 // Whatever the network does, a holder's context ends before the next holder's
 // begins, and fences rise in that order.
 func TestHoldersNeverOverlap(t *testing.T) {

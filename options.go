@@ -5,6 +5,8 @@ import (
 	"log/slog"
 	"regexp"
 	"time"
+
+	"github.com/dedup/dedup/internal/redact"
 )
 
 // An Option configures a [Guard]. Durations must be positive and at most ten
@@ -16,7 +18,7 @@ type Option func(*config) error
 func WithNamespace(name string) Option {
 	return func(c *config) error {
 		if !namespacePattern.MatchString(name) {
-			return invalid("the namespace %.80q must have 1 to 64 letters, digits and _.-", name)
+			return invalid("the namespace %s must have 1 to 64 letters, digits and _.-", redact.Quote(name))
 		}
 		c.namespace = name
 		return nil
@@ -153,7 +155,7 @@ func (c *config) takeParams(params map[string]string) error {
 		delete(params, "namespace")
 		// To override could merge two Guards that the program keeps apart.
 		if c.namespace != "" && c.namespace != name {
-			return invalid("the namespace is %q in code but %.80q in the URL", c.namespace, name)
+			return invalid("the namespace is %q in code but %s in the URL", c.namespace, redact.Quote(name))
 		}
 		if err := WithNamespace(name)(c); err != nil {
 			return err
@@ -167,7 +169,7 @@ func (c *config) takeParams(params map[string]string) error {
 		delete(params, param.name)
 		d, err := time.ParseDuration(text)
 		if err != nil || param.option(d)(c) != nil {
-			return invalid("%s is %.80q, and must be a positive duration such as 500ms, 30s or 24h, of at most ten years", param.name, text)
+			return invalid("%s is %s, and must be a positive duration such as 500ms, 30s or 24h, of at most ten years", param.name, redact.Quote(text))
 		}
 	}
 	return nil

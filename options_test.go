@@ -64,16 +64,20 @@ func TestOpenFailsAndClosesAStoreThatDoesNotAnswer(t *testing.T) {
 
 func TestOpenRefusesBadURLs(t *testing.T) {
 	storetest.OpenFails(t, dedup.ErrInvalid, map[string]string{
-		"":                         "empty",
-		"nosuch://:SECRET@host":    "import _",
-		"memory://?lockttl=2s":     `unknown parameter "lockttl"`,
-		"memory://?lock_ttl=2":     `lock_ttl is "2"`,
-		"memory://?retention=7d":   "such as 500ms, 30s or 24h",
-		"memory://?timeout=0s":     `timeout is "0s"`,
-		"memory://?lease=":         `lease is ""`,
-		"memory://?namespace=a:b":  "namespace",
-		"memory://?namespace=":     "namespace",
-		"memory://?namespace=a%0A": "namespace",
+		"":                       "empty",
+		"nosuch://:SECRET@host":  "import _",
+		"memory://?lockttl=2s":   `unknown parameter "lockttl"`,
+		"memory://?lock_ttl=2":   `lock_ttl is "2"`,
+		"memory://?retention=7d": "such as 500ms, 30s or 24h",
+		"memory://?timeout=0s":   `timeout is "0s"`,
+		"memory://?namespace=shop?password=SECRET": "namespace",
+		"memory://?timeout=1s,password=SECRET":     "timeout",
+		"memory://?max_entries=1;password=SECRET":  "max_entries",
+		"memory://?password:SECRET":                "unknown parameter",
+		"memory://?lease=":                         `lease is ""`,
+		"memory://?namespace=a:b":                  "namespace",
+		"memory://?namespace=":                     "namespace",
+		"memory://?namespace=a%0A":                 "namespace",
 	})
 	if _, err := dedup.Open(t.Context(), "memory://?namespace=a", dedup.WithNamespace("dedup")); !errors.Is(err, dedup.ErrInvalid) {
 		t.Errorf("with two namespaces: %v", err)

@@ -39,8 +39,7 @@ func (l *lease) record(ctx context.Context, done []byte, retention time.Duration
 
 func (l *lease) tryRecord(ctx context.Context, done []byte, retention time.Duration) error {
 	var current []byte
-	// Renewal has stopped, so a silent connection must not use up the lease.
-	err := l.g.retry(ctx, min(l.g.patience(), l.ttl/3), func(ctx context.Context) (err error) {
+	err := l.g.retry(ctx, l.g.patience(), func(ctx context.Context) (err error) {
 		for {
 			current, err = l.g.store.Swap(ctx, l.key, l.value(l.lastSeen()), done, retention)
 			if err == nil && current == nil {

@@ -8,8 +8,13 @@ import (
 	"time"
 )
 
-// maxPollPause is how long a waiter may take to notice a change in another Guard.
-const maxPollPause = 200 * time.Millisecond
+const (
+	// maxPollPause is how long a waiter may take to notice a change in another Guard.
+	maxPollPause = 200 * time.Millisecond
+
+	// lastLook is how long before it gives up a waiter has the key polled once more.
+	lastLook = 25 * time.Millisecond
+)
 
 // wait follows a key that is in flight for up to limit. It returns a lease if
 // the key fell free and this call took it. Otherwise the error is the call's answer.
@@ -17,6 +22,7 @@ func (g *Guard) wait(ctx context.Context, storedKey string, j *job, c callConfig
 	w := g.watches.join(g, storedKey)
 	defer g.watches.leave(storedKey, w)
 	timeUp := time.After(limit)
+	defer time.AfterFunc(max(limit/2, limit-lastLook), w.poke).Stop()
 	for {
 		p := w.next.Load()
 		select {
@@ -110,10 +116,14 @@ func (ws *watches) poke(storedKey string) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	if w := ws.byKey[storedKey]; w != nil {
-		select {
-		case w.poked <- struct{}{}:
-		default:
-		}
+		w.poke()
+	}
+}
+
+func (w *watch) poke() {
+	select {
+	case w.poked <- struct{}{}:
+	default:
 	}
 }
 

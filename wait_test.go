@@ -109,3 +109,12 @@ func TestWaiterSeesASuccessorsFingerprint(t *testing.T) {
 		w.want(waiter(), dedup.ErrMismatch)
 	})
 }
+
+func TestWaiterLooksOnceMoreBeforeItGivesUp(t *testing.T) {
+	for range 20 { // the polls have jitter
+		inWorld(t, func(w *world) {
+			defer w.occupy(w.rival, takes(4950*time.Millisecond, nil), nil)()
+			must(w, errOf(w.g.Once(w.ctx, "k", takes(0, errWork), dedup.Wait(5*time.Second))))
+		})
+	}
+}

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/dedup/dedup/internal/redact"
 )
 
 // An Opener connects to the store that u names and checks that it can be used.
@@ -26,6 +28,8 @@ var (
 
 // bundled names the package for each family of schemes in this module.
 var bundled = map[string]string{
+	"etcd":   "etcd",
+	"zk":     "zk",
 	"memory": "memory",
 	"redis":  "redis",
 	"rediss": "redis",
@@ -105,7 +109,7 @@ func (d driver) checkParams(u *URL) error {
 		if slices.ContainsFunc(names, func(n string) bool { return n != name && strings.Contains(n, "password") }) {
 			return badURL("unknown parameter (in a password, write & as %%26); the %s store takes %v", u.Scheme, d.params)
 		}
-		return badURL("unknown parameter %q; the %s store takes %v", name, u.Scheme, d.params)
+		return badURL("unknown parameter %s; the %s store takes %v, and dedup.Open also the Guard's options, such as lock_ttl", redact.Quote(name), u.Scheme, d.params)
 	}
 	return nil
 }

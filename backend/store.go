@@ -28,7 +28,8 @@ var (
 //
 // Keys match [A-Za-z0-9][A-Za-z0-9_.:-]{0,199}. Values hold 1 to [MaxValue]
 // bytes, and nil stands for no record. Each call is atomic, linearizable per
-// key, and returns when its context ends. Changing a slice after the call that
+// key, and returns when its context ends, with an error that wraps the context's
+// if that had ended before the call. Changing a slice after the call that
 // took or returned it changes no record.
 //
 // A write answers with the value that stands afterwards. Callers put a random

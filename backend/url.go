@@ -42,6 +42,9 @@ func ParseURL(raw string) (*URL, error) {
 	if strings.Contains(raw, "#") || strings.Contains(path+query, "@") {
 		return nil, badURL("percent-encode the characters / ? # @ in passwords and parameters")
 	}
+	if strings.Contains(path, "=") {
+		return nil, badURL("the parameters must start with ?")
+	}
 
 	u := &URL{Scheme: strings.ToLower(scheme)}
 	var err error
@@ -109,19 +112,19 @@ func parseHosts(list string) ([]string, error) {
 	return hosts, nil
 }
 
+// parseParams leaves a plus sign as it is, since generated passwords are full of them.
 func parseParams(query string) (map[string]string, error) {
-	values, err := url.ParseQuery(query)
-	if err != nil {
-		return nil, badURL("the parameters have a bad percent-escape or a semicolon")
-	}
-	params := make(map[string]string, len(values))
-	for name, given := range values {
-		for _, value := range given {
-			if value != given[0] {
-				return nil, badURL("a parameter is given twice with different values")
-			}
+	params := map[string]string{}
+	for pair := range strings.FieldsFuncSeq(query, func(r rune) bool { return r == '&' }) {
+		name, escaped, _ := strings.Cut(pair, "=")
+		value, err := url.PathUnescape(escaped)
+		if err != nil {
+			return nil, badURL("a parameter has a bad percent-escape; write %% as %%25")
 		}
-		params[name] = given[0]
+		if earlier, given := params[name]; given && earlier != value {
+			return nil, badURL("a parameter is given twice with different values")
+		}
+		params[name] = value
 	}
 	return params, nil
 }

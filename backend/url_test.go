@@ -16,11 +16,11 @@ import (
 func TestParseURL(t *testing.T) {
 	none := map[string]string{}
 	for raw, want := range map[string]backend.URL{
-		"memory://":                 {Scheme: "memory", Params: none},
-		" REDIS://host:1/2/ \n":     {Scheme: "redis", Hosts: []string{"host:1"}, Path: "2", Params: none},
-		"zk://a:1, b,[::1]:3/x/y":   {Scheme: "zk", Hosts: []string{"a:1", "b", "[::1]:3"}, Path: "x/y", Params: none},
-		"s://u%3Ax:p%2F:@+@h":       {Scheme: "s", Username: "u:x", Password: "p/:@+", Hosts: []string{"h"}, Params: none},
-		"s+t://h?a=1&b=%2Fx&a=1&c=": {Scheme: "s+t", Hosts: []string{"h"}, Params: map[string]string{"a": "1", "b": "/x", "c": ""}},
+		"memory://":                   {Scheme: "memory", Params: none},
+		" REDIS://host:1/2/ \n":       {Scheme: "redis", Hosts: []string{"host:1"}, Path: "2", Params: none},
+		"zk://a:1, b,[::1]:3/x/y":     {Scheme: "zk", Hosts: []string{"a:1", "b", "[::1]:3"}, Path: "x/y", Params: none},
+		"s://u%3Ax:p%2F:@+@h":         {Scheme: "s", Username: "u:x", Password: "p/:@+", Hosts: []string{"h"}, Params: none},
+		"s+t://h?a=1&b=%2Fx+;&a=1&c=": {Scheme: "s+t", Hosts: []string{"h"}, Params: map[string]string{"a": "1", "b": "/x+;", "c": ""}},
 	} {
 		if got, err := backend.ParseURL(raw); err != nil || !reflect.DeepEqual(*got, want) {
 			t.Errorf("ParseURL(%q) = %+v, %v; want %+v", raw, got, err, want)

@@ -3,8 +3,10 @@ package conformance_test
 import (
 	"bytes"
 	"context"
+	"math/rand/v2"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/dedup/dedup/backend"
@@ -136,6 +138,54 @@ func (s repeatingFence) Fence(ctx context.Context, key string, old []byte) (uint
 	return min(fence, 1), err
 }
 
+type checkThenFence struct {
+	backend.Store
+	counter *atomic.Uint64
+}
+
+func (s checkThenFence) Fence(ctx context.Context, key string, old []byte) (uint64, error) {
+	if current, err := s.Get(ctx, key); !bytes.Equal(current, old) {
+		return 0, err
+	}
+	time.Sleep(rand.N(time.Millisecond))
+	return s.counter.Add(1), nil
+}
+
+// carelessTakeover is atomic on a key that it has never seen, but checks and
+// then sets one whose record has expired.
+type carelessTakeover struct {
+	backend.Store
+	expiries *sync.Map
+}
+
+func (s carelessTakeover) Create(ctx context.Context, key string, value []byte, ttl time.Duration) ([]byte, error) {
+	if expiry, _ := s.expiries.LoadOrStore(key, time.Now().Add(ttl)); time.Now().After(expiry.(time.Time)) {
+		return checkThenSet{s.Store}.Create(ctx, key, value, ttl)
+	}
+	return s.Store.Create(ctx, key, value, ttl)
+}
+
+// sharesSlices gives every loser of a Create the same slice.
+type sharesSlices struct {
+	backend.Store
+	slices *sync.Map
+}
+
+func (s sharesSlices) Create(ctx context.Context, key string, value []byte, ttl time.Duration) ([]byte, error) {
+	current, err := s.Store.Create(ctx, key, value, ttl)
+	if err != nil || bytes.Equal(current, value) {
+		return current, err
+	}
+	shared, _ := s.slices.LoadOrStore(string(current), current)
+	return shared.([]byte), nil
+}
+
+// What all clients of one of those stores have in common.
+var (
+	sharedCounter atomic.Uint64
+	sharedMap     sync.Map
+)
+
 type truncatesValues struct{ backend.Store }
 
 func (s truncatesValues) Create(ctx context.Context, key string, value []byte, ttl time.Duration) ([]byte, error) {
@@ -217,6 +267,16 @@ var brokenStores = map[string]struct {
 		[]string{"store/fresh_reads", "store/linearizable"}},
 	"repeating fence": {func(s backend.Store) backend.Store { return repeatingFence{s} },
 		[]string{"store/fence", "store/expiry"}},
+	"check then fence": {func(s backend.Store) backend.Store { return checkThenFence{s, &sharedCounter} },
+		[]string{"store/fence_race"}},
+	"careless takeover": {func(s backend.Store) backend.Store { return carelessTakeover{s, &sharedMap} },
+		[]string{"store/expired_race"}},
+	"shares slices": {func(s backend.Store) backend.Store { return sharesSlices{s, new(sync.Map)} },
+		[]string{"store/values"}},
+	"TTL in 32 bits": {withTTL(func(d time.Duration) time.Duration {
+		return max(1, time.Duration(int32(d.Milliseconds()))*time.Millisecond)
+	}),
+		[]string{"store/long_ttls"}},
 	"truncates values": {func(s backend.Store) backend.Store { return truncatesValues{s} },
 		[]string{"store/values"}},
 	"folds the case of keys": {func(s backend.Store) backend.Store { return alteredKeys{s, strings.ToLower} },

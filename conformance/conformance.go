@@ -3,11 +3,12 @@
 // transition.
 //
 // It tests a store that is healthy. It cannot show what a store does in a
-// failover, and a race that it did not provoke may still exist.
+// failover or that a long TTL is kept in full, and a race that it did not provoke
+// may still exist.
 //
-// The suite writes only under a random key prefix of its own, and all its records
-// expire, so it can run against a server that is in use. It makes about 12,000
-// calls, with up to 16 at a time. No check can be switched off.
+// The suite writes only under a random key prefix of its own, and its records are
+// deleted or expire within minutes, so it can run against a server that is in
+// use. It makes about 13,000 calls, with up to 16 at a time. No check can be switched off.
 package conformance
 
 import (
@@ -93,10 +94,13 @@ var checks = []check{
 	{"store/contexts", checkContexts},
 	{"store/close", checkClose},
 	{"store/expiry", checkExpiry},
+	{"store/long_ttls", checkLongTTLs},
 	{"store/fresh_reads", checkFreshReads},
 	{"store/create_race", checkCreateRace},
 	{"store/swap_race", checkSwapRace},
 	{"store/delete_race", checkDeleteRace},
+	{"store/expired_race", checkExpiredRace},
+	{"store/fence_race", checkFenceRace},
 	{"store/linearizable", checkLinearizable},
 	{"guard/lock", checkLock},
 	{"guard/token", checkToken},

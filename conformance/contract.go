@@ -129,13 +129,19 @@ func checkValues(ctx context.Context, e *env) error {
 	want := bytes.Clone(given)
 	clear(given)
 	s.get("after the caller changed its slice", want)
-	s.expect("Get", nil, func(c backend.Store) ([]byte, error) {
-		returned, err := c.Get(ctx, s.key)
-		clear(returned)
-		return nil, err
-	})
-	for range clientCount {
-		s.get("after the caller changed the slice that it got", want)
+	for _, read := range []func(backend.Store) ([]byte, error){
+		func(c backend.Store) ([]byte, error) { return c.Get(ctx, s.key) },
+		func(c backend.Store) ([]byte, error) { return c.Create(ctx, s.key, newValue(), s.ttl) },
+		func(c backend.Store) ([]byte, error) { return c.Swap(ctx, s.key, newValue(), newValue(), s.ttl) },
+		func(c backend.Store) ([]byte, error) { return c.Delete(ctx, s.key, newValue()) },
+	} {
+		for range 2 * clientCount {
+			s.expect("a call after the caller changed a slice that it got", want, func(c backend.Store) ([]byte, error) {
+				returned, err := read(c)
+				defer clear(returned)
+				return bytes.Clone(returned), err
+			})
+		}
 	}
 	return s.err
 }

@@ -150,3 +150,17 @@ func checkExpiry(ctx context.Context, e *env) error {
 		return s.err
 	})
 }
+
+// 25 days are more milliseconds than an int32 holds, and a Guard allows ten years.
+func checkLongTTLs(ctx context.Context, e *env) error {
+	const day = 24 * time.Hour
+	s := e.script(ctx)
+	for _, s.ttl = range []time.Duration{25 * day, 3650*day + time.Minute} {
+		first, second := s.start(), newValue()
+		s.swap("with a TTL of "+s.ttl.String(), first, second, second)
+		sleep(ctx, 10*time.Millisecond)
+		s.get("with a TTL of "+s.ttl.String(), second)
+		s.delete("with a TTL of "+s.ttl.String(), second, nil)
+	}
+	return s.err
+}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/dedup/dedup/backend"
 )
@@ -47,11 +48,12 @@ func raceWrites(s *script, write func(c backend.Store, value []byte) ([]byte, er
 	return s.err
 }
 
+func raceCreates(s *script) error {
+	return raceWrites(s, func(c backend.Store, value []byte) ([]byte, error) { return c.Create(s.ctx, s.key, value, s.ttl) })
+}
+
 func checkCreateRace(ctx context.Context, e *env) error {
-	return repeat(raceRounds, func() error {
-		s := e.script(ctx)
-		return raceWrites(s, func(c backend.Store, value []byte) ([]byte, error) { return c.Create(ctx, s.key, value, s.ttl) })
-	})
+	return repeat(raceRounds, func() error { return raceCreates(e.script(ctx)) })
 }
 
 func checkSwapRace(ctx context.Context, e *env) error {
@@ -74,5 +76,46 @@ func checkDeleteRace(ctx context.Context, e *env) error {
 			}
 			return c.Create(ctx, s.key, value, s.ttl)
 		})
+	})
+}
+
+// A store that keeps expired records around needs a second way to create one,
+// which must be atomic too.
+func checkExpiredRace(ctx context.Context, e *env) error {
+	scripts := make([]*script, raceRounds)
+	var last window
+	for i := range scripts {
+		scripts[i] = e.script(ctx)
+		_, last = scripts[i].startBrief()
+	}
+	scripts[0].outwait(last)
+	for _, s := range scripts {
+		if err := raceCreates(s); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// A Fence that checks and then counts can number a holder above its successor.
+func checkFenceRace(ctx context.Context, e *env) error {
+	return repeat(raceRounds, func() error {
+		s := e.script(ctx)
+		old, successor := s.start(), newValue()
+		fences := make([]uint64, racers)
+		err := together(racers, func(i int) (err error) {
+			if i == racers/2 {
+				s.swap("to a new holder", old, successor, successor)
+				fences[i] = s.fence("of the new holder", successor, 0)
+				return s.err
+			}
+			fences[i], err = e.client(i).Fence(ctx, s.key, old)
+			return err
+		})
+		newest, earlier := fences[racers/2], slices.Max(slices.Delete(slices.Clone(fences), racers/2, racers/2+1))
+		if err == nil && earlier >= newest {
+			return fmt.Errorf("a holder got the fence %d, and its successor %d", earlier, newest)
+		}
+		return err
 	})
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/internal/args"
+	"github.com/dedup/dedup/internal/redact"
 )
 
 const defaultMaxEntries = 2_000_000
@@ -31,7 +32,7 @@ func open(_ context.Context, u *backend.URL) (backend.Store, error) {
 	if text, ok := u.Params["max_entries"]; ok {
 		var err error
 		if opts.MaxEntries, err = strconv.Atoi(text); err != nil || opts.MaxEntries <= 0 {
-			return nil, fmt.Errorf("%w: max_entries is %q, and must be a positive number", backend.ErrInvalid, text)
+			return nil, fmt.Errorf("%w: max_entries is %s, and must be a positive number", backend.ErrInvalid, redact.Quote(text))
 		}
 	}
 	return New(opts), nil

@@ -13,6 +13,7 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/internal/tlsparams"
+	"github.com/dedup/dedup/internal/redact"
 )
 
 func init() {
@@ -36,7 +37,7 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	if err := s.checkServers(ctx); err != nil {
 		_ = s.Close() // the first error is the one to report
 		if errors.Is(err, goredis.Nil) {
-			err = fmt.Errorf("no Sentinel knows a master named %q", opts.MasterName)
+			err = fmt.Errorf("no Sentinel knows a master named %s", redact.Quote(opts.MasterName))
 		}
 		return nil, fmt.Errorf("redis at %s: %w", strings.Join(opts.Addrs, ","), err)
 	}
@@ -68,7 +69,7 @@ func clientOptions(u *backend.URL) (*goredis.UniversalOptions, error) {
 	if text, ok := u.Params["pool_size"]; ok {
 		size, err := strconv.ParseUint(text, 10, 16)
 		if err != nil || size == 0 {
-			return nil, invalid("pool_size is %q, and must be between 1 and 65535", text)
+			return nil, invalid("pool_size is %s, and must be between 1 and 65535", redact.Quote(text))
 		}
 		opts.PoolSize = int(size)
 	}

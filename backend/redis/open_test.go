@@ -16,17 +16,19 @@ func TestOpenRefusesBadURLs(t *testing.T) {
 	t.Parallel()
 	dead := testserver.DeadAddr(t)
 	storetest.OpenFails(t, dedup.ErrInvalid, map[string]string{
-		"redis://":                                  "needs a host",
-		"redis://" + dead + "," + dead:              "redis+cluster://",
-		"redis://:SECRET@" + dead + "/one":          "database number",
-		"redis://SECRET@" + dead:                    "no password",
-		"redis://" + dead + "?pool_size=0":          "pool_size",
-		"redis://" + dead + "?tls_ca=ca.pem":        `unknown parameter "tls_ca"`,
-		"rediss://" + dead + "?tls_ca=nothing.pem":  "nothing.pem",
-		"rediss://" + dead + "?tls_ca=open_test.go": "no PEM certificate",
-		"rediss://" + dead + "?tls_cert=cert.pem":   "tls_key",
-		"redis+cluster://" + dead + "/1":            "only database 0",
-		"redis+sentinel://" + dead:                  "master's name",
+		"redis://":                                                                "needs a host",
+		"redis://" + dead + "," + dead:                                            "redis+cluster://",
+		"redis://:SECRET@" + dead + "/one":                                        "database number",
+		"redis://SECRET@" + dead:                                                  "no password",
+		"redis://" + dead + "?pool_size=0":                                        "pool_size",
+		"redis://" + dead + "?tls_ca=ca.pem":                                      `unknown parameter "tls_ca"`,
+		"rediss://" + dead + "?tls_ca=nothing.pem":                                "nothing.pem",
+		"rediss://" + dead + "?tls_ca=open_test.go":                               "no PEM certificate",
+		"rediss://" + dead + "?tls_cert=open_test.go":                             "tls_key",
+		"rediss://" + dead + "?tls_cert=open_test.go&tls_key=-----BEGIN%20SECRET": "tls_key",
+		"redis+sentinel://" + dead + "/main&sentinel_password=SECRET":             "start with ?",
+		"redis+cluster://" + dead + "/1":                                          "only database 0",
+		"redis+sentinel://" + dead:                                                "master's name",
 	})
 }
 

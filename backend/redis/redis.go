@@ -126,9 +126,12 @@ func (s *Store) send(ctx context.Context, command ...any) (any, error) {
 		return nil, nil
 	case goredis.IsOOMError(err):
 		return nil, fmt.Errorf("redis: %w: %w", backend.ErrFull, err)
-	default:
-		return nil, fmt.Errorf("redis: %w", err)
 	}
+	if cluster, ok := s.client.(*goredis.ClusterClient); ok && !errors.Is(err, context.Canceled) {
+		// If a primary has gone silent, the client would take a minute to learn of its successor.
+		cluster.ReloadState(context.WithoutCancel(ctx))
+	}
+	return nil, fmt.Errorf("redis: %w", err)
 }
 
 // interruptible returns when ctx ends, which go-redis does not do during a read.

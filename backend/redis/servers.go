@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 )
@@ -63,9 +65,24 @@ func (s *Store) checkServers(ctx context.Context) error {
 	return nil
 }
 
-// primaries asks each primary for its INFO. One shard that is down must not keep
-// a process from starting, so on a cluster one answer is enough.
+// primaries asks each primary for its INFO. One node that is down must not keep a
+// process from starting, so on a cluster one answer is enough, and the first
+// attempts are brief: the client may have picked a silent node to learn the layout from.
 func (s *Store) primaries(ctx context.Context) ([]info, error) {
+	if _, clustered := s.client.(*goredis.ClusterClient); clustered {
+		for range 8 {
+			brief, cancel := context.WithTimeout(ctx, 300*time.Millisecond)
+			answers, err := s.askPrimaries(brief)
+			cancel()
+			if !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, os.ErrDeadlineExceeded) {
+				return answers, err
+			}
+		}
+	}
+	return s.askPrimaries(ctx)
+}
+
+func (s *Store) askPrimaries(ctx context.Context) ([]info, error) {
 	var (
 		mu      sync.Mutex
 		answers []info

@@ -87,7 +87,7 @@ func (c *Certs) IdentityParams() string {
 }
 
 func (c *Certs) param(name, file string) string {
-	return name + "=" + url.QueryEscape(filepath.Join(c.dir, file))
+	return name + "=" + url.PathEscape(filepath.Join(c.dir, file))
 }
 
 // clientConfig is nil on a nil Certs.

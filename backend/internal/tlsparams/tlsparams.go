@@ -4,10 +4,12 @@ package tlsparams
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"os"
 
 	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/internal/redact"
 )
 
 // Names lists the parameters that [Config] reads.
@@ -16,18 +18,24 @@ var Names = []string{"tls_ca", "tls_cert", "tls_key", "tls_server_name"}
 // Config builds a client configuration. Without tls_ca it trusts the system's roots.
 func Config(params map[string]string) (*tls.Config, error) {
 	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: params["tls_server_name"]}
-	if path, ok := params["tls_ca"]; ok {
-		pem, err := os.ReadFile(path)
-		if err != nil {
-			return nil, fmt.Errorf("%w: tls_ca: %w", backend.ErrInvalid, err)
-		}
-		config.RootCAs = x509.NewCertPool()
-		if !config.RootCAs.AppendCertsFromPEM(pem) {
-			return nil, fmt.Errorf("%w: tls_ca: %s holds no PEM certificate", backend.ErrInvalid, path)
+	pems := map[string][]byte{}
+	for _, name := range []string{"tls_ca", "tls_cert", "tls_key"} {
+		if path, ok := params[name]; ok {
+			var err error
+			if pems[name], err = os.ReadFile(path); err != nil {
+				// The error itself would quote a key that was given in place of its path.
+				return nil, fmt.Errorf("%w: %s: reading the file %s: %w", backend.ErrInvalid, name, redact.Quote(path), errors.Unwrap(err))
+			}
 		}
 	}
-	if cert, key := params["tls_cert"], params["tls_key"]; cert != "" || key != "" {
-		pair, err := tls.LoadX509KeyPair(cert, key)
+	if pem, ok := pems["tls_ca"]; ok {
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(pem) {
+			return nil, fmt.Errorf("%w: the file of tls_ca holds no PEM certificate", backend.ErrInvalid)
+		}
+	}
+	if cert, key := pems["tls_cert"], pems["tls_key"]; cert != nil || key != nil {
+		pair, err := tls.X509KeyPair(cert, key)
 		if err != nil {
 			return nil, fmt.Errorf("%w: tls_cert and tls_key must name a certificate and its key: %w", backend.ErrInvalid, err)
 		}
