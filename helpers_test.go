@@ -13,8 +13,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"go.uber.org/goleak"
-
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/memory"
@@ -25,7 +23,7 @@ func TestMain(m *testing.M) {
 	if role := os.Getenv(childRole); role != "" {
 		os.Exit(runChild(role))
 	}
-	goleak.VerifyTestMain(m)
+	storetest.Main(m)
 }
 
 // The defaults.

@@ -13,6 +13,7 @@ func TestPackagesPullInOnlyTheirOwnClients(t *testing.T) {
 		".":                nil,
 		"./backend":        nil,
 		"./backend/memory": nil,
+		"./backend/zk":     {"github.com/go-zookeeper/zk"},
 		"./backend/redis":  {"github.com/redis/go-redis/v9", "github.com/cespare/xxhash/v2", "go.uber.org/atomic", "golang.org/x/sys"},
 	} {
 		out, err := exec.Command("go", "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}", pkg).Output()

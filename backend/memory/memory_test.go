@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"math"
-	"runtime"
 	"strconv"
 	"testing"
 	"testing/synctest"
@@ -15,6 +14,7 @@ import (
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/memory"
 	"github.com/dedup/dedup/conformance"
+	"github.com/dedup/dedup/internal/storetest"
 )
 
 func TestConformance(t *testing.T) {
@@ -73,18 +73,11 @@ func TestAgreesWithAModelAtItsLimit(t *testing.T) {
 	})
 }
 
-func liveHeap() int64 {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return int64(stats.HeapAlloc)
-}
-
 func TestFreesExpiredRecordsUnasked(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		store := memory.New(memory.Options{})
 		defer store.Close()
-		empty := liveHeap()
+		empty := storetest.LiveHeap()
 		for i := range 100_000 {
 			ttl := time.Minute
 			if i < 1000 { // these come first, and keep every shard in use
@@ -94,9 +87,9 @@ func TestFreesExpiredRecordsUnasked(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		full := liveHeap() - empty
+		full := storetest.LiveHeap() - empty
 		time.Sleep(time.Minute + 2*time.Second)
-		if left := liveHeap() - empty; left > full/20 {
+		if left := storetest.LiveHeap() - empty; left > full/20 {
 			t.Errorf("%d of %d bytes are still held", left, full)
 		}
 		if value, err := store.Get(t.Context(), "7"); value == nil {

@@ -3,6 +3,7 @@ package redis_test
 import (
 	"context"
 	"errors"
+	"strconv"
 	"testing"
 	"time"
 
@@ -30,8 +31,7 @@ func TestLostReplies(t *testing.T) {
 	for name, open := range clients {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			proxy := testserver.NewProxy(t, testserver.StartRedis(t, testserver.RedisOptions{}).Addr)
-			storetest.LostReplies(t, proxy, open(t, proxy.Addr))
+			storetest.LostReplies(t, testserver.StartRedis(t, testserver.Options{}).Addr, open)
 		})
 	}
 }
@@ -40,7 +40,7 @@ func TestOutages(t *testing.T) {
 	for name, open := range clients {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			server := testserver.StartRedis(t, testserver.RedisOptions{})
+			server := testserver.StartRedis(t, testserver.Options{})
 			storetest.Outages(t, server.Server, open(t, server.Addr))
 		})
 	}
@@ -48,7 +48,7 @@ func TestOutages(t *testing.T) {
 
 func TestFollowsASentinelFailover(t *testing.T) {
 	t.Parallel()
-	deployment := testserver.StartRedisSentinel(t, testserver.RedisOptions{})
+	deployment := testserver.StartRedisSentinel(t, testserver.Options{})
 	ctx, g := t.Context(), storetest.Open(t, "redis+sentinel://"+deployment.Hosts()+"/main?timeout=1s")
 	once := func() (bool, error) { return g.Once(ctx, "k", func(context.Context) error { return nil }) }
 	_, err := once()
@@ -70,10 +70,36 @@ func TestFollowsASentinelFailover(t *testing.T) {
 // go-redis reports this with an error that wraps redis.Nil, its word for "no record".
 func TestAMasterUnknownToTheSentinelsIsNoWin(t *testing.T) {
 	t.Parallel()
-	sentinel := testserver.StartRedisSentinel(t, testserver.RedisOptions{}).Sentinels[0]
+	sentinel := testserver.StartRedisSentinel(t, testserver.Options{}).Sentinels[0]
 	client := goredis.NewFailoverClient(&goredis.FailoverOptions{MasterName: "other", SentinelAddrs: []string{sentinel.Addr}})
 	defer client.Close()
 	if current, err := redis.New(client, redis.Options{}).Create(t.Context(), "k", []byte("v"), time.Hour); err == nil {
 		t.Errorf("Create = %q, and no server has it", current)
+	}
+}
+
+func TestFollowsAClusterFailoverFromASilentPrimary(t *testing.T) {
+	t.Parallel()
+	cluster := testserver.StartRedisCluster(t, true, testserver.Options{})
+	url := "redis+cluster://" + cluster.Hosts()
+	g := storetest.Open(t, url+"?timeout=1s")
+	everyShardAnswers := func() error {
+		for i := range 30 {
+			if _, err := g.Inspect(t.Context(), strconv.Itoa(i)); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	storetest.Must(t, everyShardAnswers())
+
+	opened := time.Now()
+	cluster.Nodes[0].Freeze()
+	testserver.Eventually(t, "the failover", everyShardAnswers)
+	if time.Since(opened) > 55*time.Second {
+		t.Error("the client noticed only at its periodic reload, after a minute")
+	}
+	for range 10 {
+		storetest.Open(t, url)
 	}
 }

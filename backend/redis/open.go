@@ -17,7 +17,7 @@ import (
 )
 
 func init() {
-	common := []string{"pool_size"}
+	common := []string{"min_replicas", "pool_size"}
 	for topology, params := range map[string][]string{
 		"":          common,
 		"+cluster":  common,
@@ -33,7 +33,12 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{client: goredis.NewUniversalClient(opts), owned: true}
+	minReplicas, err := countParam(u, "min_replicas")
+	if err != nil {
+		return nil, err
+	}
+	s := New(goredis.NewUniversalClient(opts), Options{MinReplicas: minReplicas})
+	s.owned = true
 	if err := s.checkServers(ctx); err != nil {
 		_ = s.Close() // the first error is the one to report
 		if errors.Is(err, goredis.Nil) {
@@ -66,15 +71,11 @@ func clientOptions(u *backend.URL) (*goredis.UniversalOptions, error) {
 	if err := setTopology(opts, u); err != nil {
 		return nil, err
 	}
-	if text, ok := u.Params["pool_size"]; ok {
-		size, err := strconv.ParseUint(text, 10, 16)
-		if err != nil || size == 0 {
-			return nil, invalid("pool_size is %s, and must be between 1 and 65535", redact.Quote(text))
-		}
-		opts.PoolSize = int(size)
+	var err error
+	if opts.PoolSize, err = countParam(u, "pool_size"); err != nil {
+		return nil, err
 	}
 	if strings.HasPrefix(u.Scheme, "rediss") {
-		var err error
 		if opts.TLSConfig, err = tlsparams.Config(u.Params); err != nil {
 			return nil, err
 		}
@@ -107,6 +108,16 @@ func setTopology(opts *goredis.UniversalOptions, u *backend.URL) (err error) {
 	}
 	opts.Addrs, err = u.Addrs(port)
 	return err
+}
+
+// countParam returns 0, for the default, if the URL lacks the parameter.
+func countParam(u *backend.URL, name string) (int, error) {
+	text, given := u.Params[name]
+	count, err := strconv.ParseUint(text, 10, 16)
+	if given && err != nil {
+		return 0, invalid("%s is %s, and must be a number up to 65535", name, redact.Quote(text))
+	}
+	return int(count), nil
 }
 
 func invalid(format string, args ...any) error {

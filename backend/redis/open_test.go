@@ -20,7 +20,8 @@ func TestOpenRefusesBadURLs(t *testing.T) {
 		"redis://" + dead + "," + dead:                                            "redis+cluster://",
 		"redis://:SECRET@" + dead + "/one":                                        "database number",
 		"redis://SECRET@" + dead:                                                  "no password",
-		"redis://" + dead + "?pool_size=0":                                        "pool_size",
+		"redis://" + dead + "?min_replicas=-1":                                    "min_replicas",
+		"redis://" + dead + "?pool_size=many":                                     "pool_size",
 		"redis://" + dead + "?tls_ca=ca.pem":                                      `unknown parameter "tls_ca"`,
 		"rediss://" + dead + "?tls_ca=nothing.pem":                                "nothing.pem",
 		"rediss://" + dead + "?tls_ca=open_test.go":                               "no PEM certificate",
@@ -35,10 +36,10 @@ func TestOpenRefusesBadURLs(t *testing.T) {
 func TestOpenNamesWhatIsWrongWithTheServer(t *testing.T) {
 	t.Parallel()
 	certs, strangers, dead := testserver.NewCerts(t), testserver.NewCerts(t), testserver.DeadAddr(t)
-	plain := testserver.StartRedis(t, testserver.RedisOptions{Password: "right", Config: []string{aclUser}}).Addr
-	secure := testserver.StartRedis(t, testserver.RedisOptions{Certs: certs}).Addr
-	sentinel := testserver.StartRedisSentinel(t, testserver.RedisOptions{})
-	clustered := testserver.StartRedis(t, testserver.RedisOptions{Config: []string{"cluster-enabled yes", "cluster-port " + strings.Split(testserver.DeadAddr(t), ":")[1]}})
+	plain := testserver.StartRedis(t, testserver.Options{Password: "right", Config: []string{aclUser}}).Addr
+	secure := testserver.StartRedis(t, testserver.Options{Certs: certs}).Addr
+	sentinel := testserver.StartRedisSentinel(t, testserver.Options{})
+	clustered := testserver.StartRedis(t, testserver.Options{Config: []string{"cluster-enabled yes", "cluster-port " + strings.Split(testserver.DeadAddr(t), ":")[1]}})
 
 	storetest.OpenFails(t, dedup.ErrUnavailable, map[string]string{
 		"redis://:SECRET@" + dead:                                                  "connection refused",
@@ -64,7 +65,7 @@ func TestOpenNamesWhatIsWrongWithTheServer(t *testing.T) {
 // Debian has no older Redis, so the proxy makes this one say that it is.
 func TestOpenRefusesRedisBefore7(t *testing.T) {
 	t.Parallel()
-	proxy := testserver.NewProxy(t, testserver.StartRedis(t, testserver.RedisOptions{}).Addr)
+	proxy := testserver.NewProxy(t, testserver.StartRedis(t, testserver.Options{}).Addr)
 	major := regexp.MustCompile(`redis_version:\d`)
 	proxy.FilterReplies(func(_ *testserver.Conn, chunk []byte) []byte {
 		return major.ReplaceAll(chunk, []byte("redis_version:6"))
@@ -81,7 +82,7 @@ func TestOpenWarnsOfEviction(t *testing.T) {
 		`rename-command INFO ""`:                "could not read the server's settings",
 	} {
 		var log bytes.Buffer
-		server := testserver.StartRedis(t, testserver.RedisOptions{Config: []string{config}})
+		server := testserver.StartRedis(t, testserver.Options{Config: []string{config}})
 		storetest.Open(t, "redis://"+server.Addr, dedup.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
 		if got := log.String(); !strings.Contains(got, want) || (want == "") != (got == "") {
 			t.Errorf("with %s, Open logged %q", config, got)

@@ -27,20 +27,26 @@ import (
 var errClosed = fmt.Errorf("redis: store is %w", backend.ErrClosed)
 
 // Options configures a [Store].
-type Options struct{}
+type Options struct {
+	// MinReplicas, if positive, makes a call fail unless that many replicas have
+	// the record that it answers with. It narrows the loss in a failover and does
+	// not rule it out: Redis may promote a replica that was not among them.
+	MinReplicas int
+}
 
 // A Store is a [backend.Store] on Redis. Each call takes one round trip.
 type Store struct {
-	client goredis.UniversalClient
-	owned  bool // Close closes the client
-	closed atomic.Bool
+	client      goredis.UniversalClient
+	owned       bool // Close closes the client
+	minReplicas int
+	closed      atomic.Bool
 }
 
 // New returns a store on the caller's client, which it never closes. The client
 // may resend commands, route reads to replicas and ignore contexts. It must not
 // be a Ring, which moves keys to another server when one is down.
-func New(client goredis.UniversalClient, _ Options) *Store {
-	return &Store{client: client}
+func New(client goredis.UniversalClient, opts Options) *Store {
+	return &Store{client: client, minReplicas: opts.MinReplicas}
 }
 
 // Name implements [backend.Namer].
@@ -52,7 +58,7 @@ func (s *Store) Create(ctx context.Context, key string, value []byte, ttl time.D
 		return nil, err
 	}
 	// With GET, a resent SET tells the winner that it won. SETNX would say no.
-	previous, err := bytesOf(s.send(ctx, "set", key, string(value), "nx", "get", "px", millis(ttl)))
+	previous, err := bytesOf(s.sendReplicated(ctx, key, "set", key, string(value), "nx", "get", "px", millis(ttl)))
 	if errors.Is(err, backend.ErrFull) {
 		// A full Redis refuses the SET even if it would write nothing.
 		if current, getErr := s.Get(ctx, key); getErr == nil && current != nil {
@@ -70,7 +76,7 @@ func (s *Store) Swap(ctx context.Context, key string, old, value []byte, ttl tim
 	if err := args.CheckWrite(ctx, key, ttl, old, value); err != nil {
 		return nil, err
 	}
-	reply, err := s.send(ctx, "eval", swapScript, 1, key, string(old), string(value), millis(ttl))
+	reply, err := s.sendReplicated(ctx, key, "eval", swapScript, 1, key, string(old), string(value), millis(ttl))
 	if _, swapped := reply.(int64); swapped {
 		return value, nil
 	}
@@ -82,6 +88,7 @@ func (s *Store) Delete(ctx context.Context, key string, old []byte) ([]byte, err
 	if err := args.Check(ctx, key, old); err != nil {
 		return nil, err
 	}
+	// It waits for no replica: a record that comes back lets no duplicate through.
 	return bytesOf(s.send(ctx, "eval", deleteScript, 1, key, string(old)))
 }
 
@@ -90,7 +97,7 @@ func (s *Store) Get(ctx context.Context, key string) ([]byte, error) {
 	if err := args.Check(ctx, key); err != nil {
 		return nil, err
 	}
-	return bytesOf(s.send(ctx, "eval", getScript, 1, key))
+	return bytesOf(s.sendReplicated(ctx, key, "eval", getScript, 1, key))
 }
 
 // Fence implements [backend.Store].
@@ -98,9 +105,7 @@ func (s *Store) Fence(ctx context.Context, key string, old []byte) (uint64, erro
 	if err := args.Check(ctx, key, old); err != nil {
 		return 0, err
 	}
-	// The counter starts like the key, for ACL patterns, and hashes to its slot.
-	counter := key + "{" + key + "}"
-	reply, err := s.send(ctx, "eval", fenceScript, 2, key, counter, string(old), millis(fenceMemory))
+	reply, err := s.sendReplicated(ctx, key, "eval", fenceScript, 2, key, beside(key), string(old), millis(fenceMemory))
 	fence, _ := reply.(int64)
 	return uint64(fence), err
 }
@@ -113,16 +118,31 @@ func (s *Store) Close() error {
 	return nil
 }
 
+// beside returns a name that starts like key, for ACL patterns, and hashes to its slot.
+func beside(key string) string { return key + "{" + key + "}" }
+
 // send runs one command. The reply is nil, a string or an int64.
 func (s *Store) send(ctx context.Context, command ...any) (any, error) {
+	return s.run(ctx, func() (any, error) { return s.client.Do(ctx, command...).Result() })
+}
+
+// sendReplicated is send for a command on key that is subject to MinReplicas.
+func (s *Store) sendReplicated(ctx context.Context, key string, command ...any) (any, error) {
+	if s.minReplicas <= 0 {
+		return s.send(ctx, command...)
+	}
+	return s.run(ctx, func() (any, error) { return s.doReplicated(ctx, key, command) })
+}
+
+func (s *Store) run(ctx context.Context, call func() (any, error)) (any, error) {
 	if s.closed.Load() {
 		return nil, errClosed
 	}
-	reply, err := interruptible(ctx, func() (any, error) { return s.client.Do(ctx, command...).Result() })
+	reply, err := interruptible(ctx, call)
 	switch {
 	case err == nil:
 		return reply, nil
-	case err == goredis.Nil: //nolint:errorlint // a failed Sentinel lookup wraps Nil, and is no win
+	case isNil(err):
 		return nil, nil
 	case goredis.IsOOMError(err):
 		return nil, fmt.Errorf("redis: %w: %w", backend.ErrFull, err)
@@ -155,6 +175,10 @@ func interruptible[T any](ctx context.Context, call func() (T, error)) (T, error
 		var zero T
 		return zero, ctx.Err()
 	}
+}
+
+func isNil(err error) bool {
+	return err == goredis.Nil //nolint:errorlint // a failed Sentinel lookup wraps Nil, and is no win
 }
 
 func bytesOf(reply any, err error) ([]byte, error) {

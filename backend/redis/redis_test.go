@@ -24,23 +24,23 @@ import (
 func TestMain(m *testing.M) {
 	logging.Disable()
 	// After failed dials, this one sleeps for up to a second past Close.
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
+	storetest.Main(m, goleak.IgnoreAnyFunction("github.com/redis/go-redis/v9/internal/pool.(*ConnPool).tryDial"))
 }
 
 const (
 	slack = 10 * time.Millisecond
 
 	// aclUser has the rights that docs/redis.md lists, and no others.
-	aclUser = "user app on >app-secret ~conformance-* ~dedup:* +eval +get +set +del +time +info +select +cluster|slots +cluster|shards +command"
+	aclUser = "user app on >app-secret ~conformance-* ~dedup:* +eval +get +set +del +time +info +select +wait +cluster|slots +cluster|shards +command"
 )
 
 func TestConformance(t *testing.T) {
-	secure := func(t *testing.T) (testserver.RedisOptions, string) {
+	secure := func(t *testing.T) (testserver.Options, string) {
 		certs := testserver.NewCerts(t)
-		return testserver.RedisOptions{Password: "p@ss/word", Certs: certs, Config: []string{aclUser}},
+		return testserver.Options{Password: "p@ss/word", Certs: certs, Config: []string{aclUser}},
 			"?" + certs.TrustParam() + "&" + certs.IdentityParams()
 	}
-	password := testserver.RedisOptions{Password: "p@ss/word"}
+	password := testserver.Options{Password: "p@ss/word"}
 	for name, start := range map[string]func(t *testing.T) (url string){
 		"standalone": func(t *testing.T) string { return testserver.RedisURL(t) },
 		"standalone with password and database": func(t *testing.T) string {
@@ -51,19 +51,22 @@ func TestConformance(t *testing.T) {
 			return "rediss://app:app-secret@" + testserver.StartRedis(t, opts).Addr + params
 		},
 		"cluster with password": func(t *testing.T) string {
-			return "redis+cluster://:p%40ss%2Fword@" + testserver.StartRedisCluster(t, password).Hosts()
+			return "redis+cluster://:p%40ss%2Fword@" + testserver.StartRedisCluster(t, false, password).Hosts()
 		},
 		"cluster with TLS and ACL user": func(t *testing.T) string {
 			opts, params := secure(t)
-			return "rediss+cluster://app:app-secret@" + testserver.StartRedisCluster(t, opts).Nodes[0].Addr + params
+			return "rediss+cluster://app:app-secret@" + testserver.StartRedisCluster(t, false, opts).Nodes[0].Addr + params
 		},
 		"sentinel with password and database": func(t *testing.T) string {
 			return "redis+sentinel://:p%40ss%2Fword@" + testserver.StartRedisSentinel(t, password).Hosts() + "/main/3?sentinel_password=p%40ss%2Fword"
 		},
-		"sentinel with TLS and ACL user": func(t *testing.T) string {
+		"cluster with min_replicas": func(t *testing.T) string {
+			return "redis+cluster://" + testserver.StartRedisCluster(t, true, testserver.Options{}).Hosts() + "?min_replicas=1"
+		},
+		"sentinel with TLS, ACL user and min_replicas": func(t *testing.T) string {
 			opts, params := secure(t)
 			return "rediss+sentinel://app:app-secret@" + testserver.StartRedisSentinel(t, opts).Hosts() + "/main" + params +
-				"&sentinel_username=default&sentinel_password=p%40ss%2Fword"
+				"&min_replicas=1&sentinel_username=default&sentinel_password=p%40ss%2Fword"
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -75,7 +78,7 @@ func TestConformance(t *testing.T) {
 
 func TestConformanceOnAClientThatReadsFromReplicas(t *testing.T) {
 	t.Parallel()
-	deployment := testserver.StartRedisSentinel(t, testserver.RedisOptions{})
+	deployment := testserver.StartRedisSentinel(t, testserver.Options{})
 	// The replica goes on answering reads, with nothing that is written from now on.
 	deployment.Nodes[1].Do("client", "pause", "600000", "write")
 	conformance.Run(t, conformance.Config{Slack: slack, Open: func(context.Context) (backend.Store, error) {
@@ -89,14 +92,14 @@ func TestConformanceOnAClientThatReadsFromReplicas(t *testing.T) {
 
 func TestCloseLeavesABorrowedClientOpen(t *testing.T) {
 	t.Parallel()
-	server := testserver.StartRedis(t, testserver.RedisOptions{})
+	server := testserver.StartRedis(t, testserver.Options{})
 	storetest.Must(t, redis.New(server.Admin, redis.Options{}).Close())
 	storetest.Must(t, server.Admin.Ping(t.Context()).Err())
 }
 
 func TestFenceSurvivesTheLossOfItsCounterAndAClockStep(t *testing.T) {
 	t.Parallel()
-	server := testserver.StartRedis(t, testserver.RedisOptions{})
+	server := testserver.StartRedis(t, testserver.Options{})
 	store, value := redis.New(server.Admin, redis.Options{}), []byte("v")
 	fence := func() uint64 {
 		_, err := store.Create(t.Context(), "k", value, time.Hour)
@@ -123,7 +126,7 @@ func TestFenceSurvivesTheLossOfItsCounterAndAClockStep(t *testing.T) {
 
 func TestRoundTrips(t *testing.T) {
 	t.Parallel()
-	server := testserver.StartRedis(t, testserver.RedisOptions{})
+	server := testserver.StartRedis(t, testserver.Options{})
 	proxy := testserver.NewProxy(t, server.Addr)
 	ctx, g := t.Context(), storetest.Open(t, "redis://"+proxy.Addr+"?lock_ttl=1m&timeout=1m")
 	token, err := g.Issue(ctx, "user")
@@ -153,7 +156,7 @@ func TestRoundTrips(t *testing.T) {
 
 func TestFullServer(t *testing.T) {
 	t.Parallel()
-	server := testserver.StartRedis(t, testserver.RedisOptions{})
+	server := testserver.StartRedis(t, testserver.Options{})
 	ctx, g := t.Context(), storetest.Open(t, "redis://"+server.Addr)
 	receipt := bytes.Repeat([]byte("r"), 1000)
 

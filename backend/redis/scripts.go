@@ -26,6 +26,8 @@ if current ~= ARGV[1] then return current end
 redis.call('DEL', KEYS[1])
 return false`
 
+	markScript = header + `return redis.call('SET', KEYS[1], '', 'PX', 1)`
+
 	// The clock keeps fences rising when the counter is lost, and the counter
 	// when the clock steps back. Lua's tostring would round the number.
 	fenceScript = header + `if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end

@@ -20,6 +20,8 @@ payment (Do)    50 requests: 1 ran, 49 got the first receipt
 	for name, start := range map[string]func(testing.TB) (url string){
 		"memory": func(testing.TB) string { return "memory://" },
 		"redis":  testserver.RedisURL,
+		"etcd":   testserver.EtcdURL,
+		"zk":     testserver.ZooKeeperURL,
 	} {
 		t.Run(name, func(t *testing.T) {
 			url := start(t)

@@ -11,12 +11,20 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/goleak"
+
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/conformance"
 )
 
 var quiet = dedup.WithLogger(slog.New(slog.DiscardHandler))
+
+// Main runs a package's tests, and fails them if a goroutine is left.
+func Main(m *testing.M, exceptions ...goleak.Option) {
+	goleak.VerifyTestMain(m, append(exceptions, // testcontainers keeps connections to the engine
+		goleak.IgnoreAnyFunction("net/http.(*persistConn).readLoop"), goleak.IgnoreAnyFunction("net/http.(*persistConn).writeLoop"))...)
+}
 
 // Must ends the test on an error.
 func Must(t testing.TB, err error) {

@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/pem"
+	"maps"
 	"net"
 	"net/url"
 	"os"
@@ -90,8 +91,16 @@ func (c *Certs) param(name, file string) string {
 	return name + "=" + url.PathEscape(filepath.Join(c.dir, file))
 }
 
-// clientConfig is nil on a nil Certs.
-func (c *Certs) clientConfig() *tls.Config {
+// serverFiles returns a new map, which is empty on a nil Certs.
+func (c *Certs) serverFiles() map[string]string {
+	if c == nil {
+		return map[string]string{}
+	}
+	return maps.Clone(c.files)
+}
+
+// ClientConfig trusts the authority and shows the certificate. It is nil on a nil Certs.
+func (c *Certs) ClientConfig() *tls.Config {
 	if c == nil {
 		return nil
 	}

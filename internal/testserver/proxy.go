@@ -12,6 +12,7 @@ import (
 type Proxy struct {
 	Addr string
 
+	port              int
 	requests, replies atomic.Pointer[Filter]
 	roundTrips        atomic.Int64
 }
@@ -33,7 +34,8 @@ func (c *Conn) Cut() { c.cut() }
 // NewProxy starts a proxy that passes everything on to target.
 func NewProxy(t testing.TB, target string) *Proxy {
 	t.Helper()
-	p := &Proxy{Addr: addr(reservePort(t))}
+	p := &Proxy{port: reservePort(t)}
+	p.Addr = addr(p.port)
 	listener, err := net.Listen("tcp", p.Addr)
 	must(t, err)
 	ctx, cancel := context.WithCancel(context.Background())

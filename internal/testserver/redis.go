@@ -2,20 +2,18 @@ package testserver
 
 import (
 	"context"
-	"errors"
+	"crypto/rand"
+	"encoding/hex"
 	"fmt"
-	"maps"
 	"net"
 	"os"
-	"strconv"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 )
-
-// MasterName is what the Sentinels call their primary.
-const MasterName = "main"
 
 // RedisURL returns the URL of a Redis that the test must not disturb, and on
 // which it must keep to a namespace of its own: DEDUP_TEST_REDIS_URL, or a new server.
@@ -24,22 +22,21 @@ func RedisURL(t testing.TB) string {
 	if url := os.Getenv("DEDUP_TEST_REDIS_URL"); url != "" {
 		return url
 	}
-	return "redis://" + StartRedis(t, RedisOptions{}).Addr
-}
-
-// RedisOptions configures each server of a deployment.
-type RedisOptions struct {
-	Password string   // of the default user, also on Sentinels
-	Certs    *Certs   // if set, only TLS with a client certificate is served
-	Config   []string // more lines for redis.conf, but not for Sentinels
+	return "redis://" + StartRedis(t, Options{}).Addr
 }
 
 // A Redis is one Redis server or Sentinel.
 type Redis struct {
 	*Server
-	Admin *goredis.Client
+	Admin *goredis.Client // goes around any Network
 
-	port, busPort int
+	port, frontPort int
+}
+
+// StartRedis starts one server. opts.Config holds lines of redis.conf.
+func StartRedis(t testing.TB, opts Options) *Redis {
+	t.Helper()
+	return newRedis(t, opts).startNode(t, opts)
 }
 
 // Do runs a command that must succeed.
@@ -50,126 +47,66 @@ func (r *Redis) Do(command ...any) any {
 	return reply
 }
 
-// expect returns a condition: that the reply to command contains all of want.
-func (r *Redis) expect(command string, want ...string) func() error {
-	return func() error {
-		var args []any
-		for word := range strings.FieldsSeq(command) {
-			args = append(args, word)
-		}
-		reply, err := r.Admin.Do(context.Background(), args...).Result()
-		for _, text := range want {
-			if err == nil && !strings.Contains(fmt.Sprint(reply), text) {
-				err = fmt.Errorf("%s lacks %q: %v", command, text, reply)
-			}
-		}
-		return err
-	}
+func newRedis(t testing.TB, opts Options) *Redis {
+	t.Helper()
+	r := &Redis{Server: &Server{member: opts.Network.join()}, port: reservePort(t)}
+	r.frontPort = r.member.front(r.port)
+	r.Addr = addr(r.frontPort)
+	r.Admin = goredis.NewClient(&goredis.Options{
+		Addr: addr(r.port), Password: opts.Password, TLSConfig: opts.Certs.ClientConfig(), Protocol: 2, ReadTimeout: 2 * time.Second,
+	})
+	t.Cleanup(func() { _ = r.Admin.Close() })
+	r.ready, r.leads = r.says("ping", "PONG"), r.says("info replication", "role:master")
+	r.memory, r.memoryLabel = func() (string, error) { return r.Admin.Info(t.Context()).Result() }, "used_memory:"
+	return r
 }
 
-// StartRedis starts one server.
-func StartRedis(t testing.TB, opts RedisOptions) *Redis {
+func (r *Redis) startNode(t testing.TB, opts Options, config ...string) *Redis {
 	t.Helper()
-	return startRedis(t, opts, opts.Config)
+	r.member.signs(fmt.Sprintf("listening-port\r\n$5\r\n%d", r.frontPort))
+	return r.start(t, opts, slices.Concat([]string{
+		`save ""`, "repl-diskless-sync-delay 0", fmt.Sprintf("masterauth %q", opts.Password), fmt.Sprint("replica-announce-port ", r.frontPort),
+	}, config, opts.Config))
 }
 
-func startRedis(t testing.TB, opts RedisOptions, config []string, flags ...string) *Redis {
+func (r *Redis) start(t testing.TB, opts Options, config []string, flags ...string) *Redis {
 	t.Helper()
-	r := &Redis{port: reservePort(t)}
 	lines := []string{"bind " + loopback, "dir .", fmt.Sprint("port ", r.port)}
-	if len(flags) == 0 {
-		lines = append(lines, `save ""`, "repl-diskless-sync-delay 0", fmt.Sprintf("masterauth %q", opts.Password))
-	}
 	if opts.Password != "" {
 		lines = append(lines, fmt.Sprintf("requirepass %q", opts.Password))
 	}
-	files := map[string]string{}
 	if opts.Certs != nil {
-		maps.Copy(files, opts.Certs.files)
 		lines = append(lines, "port 0", fmt.Sprint("tls-port ", r.port), "tls-replication yes", "tls-cluster yes",
 			"tls-ca-cert-file ca.pem", "tls-cert-file cert.pem", "tls-key-file key.pem")
 	}
+	files := opts.Certs.serverFiles()
 	files["redis.conf"] = strings.Join(append(lines, config...), "\n") + "\n"
+	r.launch(t, program{argv: append([]string{"redis-server", "redis.conf"}, flags...), files: files, debian: "redis-server"})
+	Eventually(t, "Redis to start", r.ready)
+	return r
+}
 
-	r.Admin = goredis.NewClient(&goredis.Options{
-		Addr: addr(r.port), Password: opts.Password, TLSConfig: opts.Certs.clientConfig(), Protocol: 2, DialerRetries: 1,
-	})
-	t.Cleanup(func() { _ = r.Admin.Close() })
-	p := program{argv: append([]string{"redis-server", "redis.conf"}, flags...), files: files, debian: "redis-server"}
-	r.Server = launch(t, p, addr(r.port), func() error {
-		// Dialing first spares the log go-redis's complaints.
+// says returns a condition: that the reply to command contains all of want.
+func (r *Redis) says(command string, want ...string) func() error {
+	var args []any
+	for word := range strings.FieldsSeq(command) {
+		args = append(args, word)
+	}
+	return func() error {
+		// go-redis would complain of a failed dial in the log, and pause.
 		conn, err := net.Dial("tcp", addr(r.port))
 		if err != nil {
 			return err
 		}
-		return errors.Join(conn.Close(), r.expect("ping", "PONG")())
-	})
-	r.AwaitReady()
-	return r
+		_ = conn.Close()
+		reply, err := r.Admin.Do(context.Background(), args...).Result()
+		return contains(command+" at "+r.Addr, fmt.Sprint(reply), err, want...)
+	}
 }
 
-// A RedisDeployment is a Cluster, or a primary with replicas and Sentinels.
-type RedisDeployment struct {
-	Nodes     []*Redis // the first primaries come first
-	Sentinels []*Redis
-}
-
-// Hosts returns the host list for a URL.
-func (d *RedisDeployment) Hosts() string {
-	seeds := d.Sentinels
-	if seeds == nil {
-		seeds = d.Nodes
-	}
-	var addrs []string
-	for _, r := range seeds {
-		addrs = append(addrs, r.Addr)
-	}
-	return strings.Join(addrs, ",")
-}
-
-// StartRedisCluster starts a Cluster of three primaries.
-func StartRedisCluster(t testing.TB, opts RedisOptions) *RedisDeployment {
-	t.Helper()
-	const primaries, slots = 3, 16384
-	d := &RedisDeployment{}
-	for i := range primaries {
-		bus := reservePort(t)
-		r := startRedis(t, opts, append([]string{"cluster-enabled yes", "cluster-port " + strconv.Itoa(bus)}, opts.Config...))
-		r.busPort = bus
-		r.Do("cluster", "set-config-epoch", i+1)
-		r.Do("cluster", "addslotsrange", i*slots/primaries, (i+1)*slots/primaries-1)
-		for _, other := range d.Nodes {
-			r.Do("cluster", "meet", loopback, other.port, other.busPort)
-		}
-		d.Nodes = append(d.Nodes, r)
-	}
-	for _, r := range d.Nodes {
-		Eventually(t, "the cluster to form", r.expect("cluster info", "cluster_state:ok"))
-	}
-	return d
-}
-
-// StartRedisSentinel starts a primary, a replica and three Sentinels.
-func StartRedisSentinel(t testing.TB, opts RedisOptions) *RedisDeployment {
-	t.Helper()
-	primary := StartRedis(t, opts)
-	replica := startRedis(t, opts, append([]string{fmt.Sprint("replicaof ", loopback, " ", primary.port)}, opts.Config...))
-	Eventually(t, "the replica to catch up", primary.expect("info replication", "state=online"))
-
-	d := &RedisDeployment{Nodes: []*Redis{primary, replica}}
-	config := []string{
-		fmt.Sprint("sentinel monitor ", MasterName, " ", loopback, " ", primary.port, " 2"),
-		"sentinel down-after-milliseconds " + MasterName + " 2000",
-		"sentinel failover-timeout " + MasterName + " 3000",
-	}
-	if opts.Password != "" {
-		config = append(config, fmt.Sprintf("sentinel auth-pass %s %q", MasterName, opts.Password))
-	}
-	for range 3 {
-		d.Sentinels = append(d.Sentinels, startRedis(t, opts, config, "--sentinel"))
-	}
-	for _, s := range d.Sentinels {
-		Eventually(t, "the Sentinels to meet", s.expect("info sentinel", "status=ok", "slaves=1", "sentinels=3"))
-	}
-	return d
+// newRedisID returns an id for a cluster node or a Sentinel.
+func newRedisID() string {
+	var id [20]byte
+	rand.Read(id[:])
+	return hex.EncodeToString(id[:])
 }

@@ -1,6 +1,9 @@
 package testserver
 
 import (
+	"os"
+	"regexp"
+	"strconv"
 	"testing"
 )
 
@@ -24,37 +27,53 @@ type runner interface {
 type Server struct {
 	Addr string // where clients reach it
 
-	t      testing.TB
-	runner runner
-	ready  func() error
+	t           testing.TB
+	runner      runner
+	member      *member
+	ready       func() error
+	leads       func() error
+	memory      func() (report string, err error) // the report has the bytes in use after memoryLabel
+	memoryLabel string                            // a regular expression
 }
 
-func launch(t testing.TB, p program, addr string, ready func() error) *Server {
+// launch starts s without waiting for it.
+func (s *Server) launch(t testing.TB, p program) *Server {
 	t.Helper()
-	s := &Server{Addr: addr, t: t, runner: newRunner(t, p), ready: ready}
+	s.t, s.runner = t, newRunner(t, p)
 	t.Cleanup(func() {
 		if t.Failed() {
 			log := s.runner.log()
-			t.Logf("end of the log of %s at %s:\n%s", p.argv[0], addr, log[max(0, len(log)-3000):])
+			t.Logf("end of the log of %s at %s:\n%s", p.debian, s.Addr, log[max(0, len(log)-2000):])
 		}
 	})
 	s.Start()
 	return s
 }
 
+// newRunner prefers this machine's binaries, unless DEDUP_TEST_SERVERS says which to use.
 func newRunner(t testing.TB, p program) runner {
 	t.Helper()
-	if missing := p.missingHere(); missing != "" {
-		Missing(t, missing+" (Debian package "+p.debian+")")
+	mode, missing := os.Getenv("DEDUP_TEST_SERVERS"), p.missingHere()
+	binary := missing + " (Debian package " + p.debian + ")"
+	switch {
+	case mode != "" && mode != "local" && mode != "containers":
+		t.Fatalf("DEDUP_TEST_SERVERS is %q, and must be local or containers", mode)
+	case mode != "containers" && missing == "":
+		return newLocalRunner(t, p)
+	case mode == "local":
+		Missing(t, binary)
 	}
-	return newLocalRunner(t, p)
+	image, err := serversImage()
+	if err != nil && mode == "containers" {
+		Missing(t, "Docker: "+err.Error())
+	} else if err != nil {
+		Missing(t, binary+" or Docker: "+err.Error())
+	}
+	return newContainerRunner(t, p, image)
 }
 
 // Start runs the server after a Kill. It does not wait for it.
 func (s *Server) Start() { s.t.Helper(); must(s.t, s.runner.start()) }
-
-// AwaitReady waits until the server answers.
-func (s *Server) AwaitReady() { s.t.Helper(); Eventually(s.t, "the server at "+s.Addr, s.ready) }
 
 // Kill ends the server with SIGKILL.
 func (s *Server) Kill() { s.t.Helper(); must(s.t, s.runner.kill()) }
@@ -64,3 +83,26 @@ func (s *Server) Freeze() { s.t.Helper(); must(s.t, s.runner.signal("STOP")) }
 
 // Thaw undoes Freeze.
 func (s *Server) Thaw() { s.t.Helper(); must(s.t, s.runner.signal("CONT")) }
+
+// Isolate cuts a server in a [Network] off from its peers. Clients still reach it.
+func (s *Server) Isolate() { s.member.setIsolated(true) }
+
+// Rejoin undoes Isolate.
+func (s *Server) Rejoin() { s.member.setIsolated(false) }
+
+// IsLeader reports whether the server says that it is the leader, or a primary.
+func (s *Server) IsLeader() bool { return s.leads() == nil }
+
+// MemoryInUse returns the bytes that the server has allocated, without its garbage.
+func (s *Server) MemoryInUse() float64 {
+	s.t.Helper()
+	report, err := s.memory()
+	must(s.t, err)
+	figures := regexp.MustCompile(s.memoryLabel+`(\d+)`).FindAllStringSubmatch(report, -1)
+	if figures == nil {
+		s.t.Fatalf("no %q in %.300s", s.memoryLabel, report)
+	}
+	bytes, err := strconv.ParseFloat(figures[len(figures)-1][1], 64)
+	must(s.t, err)
+	return bytes
+}

@@ -6,10 +6,12 @@
 package testserver
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"net"
 	"os"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 )
@@ -20,6 +22,14 @@ const (
 	// patience is for a busy CI machine. Nothing waits for that long when all is well.
 	patience = 90 * time.Second
 )
+
+// Options configures each server of a deployment.
+type Options struct {
+	Password string   // for Redis: of the default user, also on Sentinels
+	Certs    *Certs   // if set, clients need TLS and a certificate
+	Config   []string // more settings, in the server's own format
+	Network  *Network // if set, all traffic goes through it
+}
 
 // Missing skips the test for want of something, or fails it where skips are not allowed.
 func Missing(t testing.TB, what string) {
@@ -33,7 +43,7 @@ func Missing(t testing.TB, what string) {
 // Eventually waits until condition returns nil.
 func Eventually(t testing.TB, what string, condition func() error) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(patience); ; time.Sleep(50 * time.Millisecond) {
 		err := condition()
 		if err == nil {
 			return
@@ -71,6 +81,16 @@ func reservePort(t testing.TB) int {
 	}
 	t.Fatal("found no free port")
 	return 0
+}
+
+// contains returns err, or an error unless the text from source has all of want.
+func contains(source, text string, err error, want ...string) error {
+	for _, part := range want {
+		if err == nil && !strings.Contains(text, part) {
+			err = fmt.Errorf("%s lacks %q: %.300s", source, part, text)
+		}
+	}
+	return err
 }
 
 func must(t testing.TB, err error) {

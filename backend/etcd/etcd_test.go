@@ -1,0 +1,170 @@
+package etcd_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/etcd"
+	"github.com/dedup/dedup/conformance"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/internal/testserver"
+)
+
+func TestMain(m *testing.M) { storetest.Main(m) }
+
+// slack is for short TTLs: up to a second of rounding, a second in which the
+// lease is shared, half a second until etcd looks, and the time to revoke it.
+const slack = 3500 * time.Millisecond
+
+var must = storetest.Must
+
+// startOne starts a single member, and returns its URL and a plain client.
+func startOne(t *testing.T, flags ...string) (url string, client *clientv3.Client) {
+	addr := testserver.StartEtcd(t, 1, testserver.Options{Config: flags}).Hosts()
+	return "etcd://" + addr, connect(t, clientv3.Config{Endpoints: []string{addr}})
+}
+
+func connect(t *testing.T, config clientv3.Config) *clientv3.Client {
+	config.Logger = zap.NewNop()
+	client, err := clientv3.New(config)
+	must(t, err)
+	t.Cleanup(func() { _ = client.Close() })
+	return client
+}
+
+func errOf[T any](_ T, err error) error { return err }
+
+// requireUser confines the user app to keys that start with prefix.
+func requireUser(t *testing.T, admin *clientv3.Client, prefix string) {
+	ctx := t.Context()
+	must(t, errors.Join(
+		errOf(admin.UserAdd(ctx, "root", "root-secret")), errOf(admin.RoleAdd(ctx, "root")), errOf(admin.UserGrantRole(ctx, "root", "root")),
+		errOf(admin.UserAdd(ctx, "app", "p@ss")), errOf(admin.RoleAdd(ctx, "app")), errOf(admin.UserGrantRole(ctx, "app", "app")),
+		errOf(admin.RoleGrantPermission(ctx, "app", prefix, clientv3.GetPrefixRangeEnd(prefix), clientv3.PermissionType(clientv3.PermReadWrite))),
+		errOf(admin.AuthEnable(ctx)),
+	))
+}
+
+func TestConformance(t *testing.T) {
+	for name, start := range map[string]func(t *testing.T) (url string){
+		"one node":    func(t *testing.T) string { return testserver.EtcdURL(t) },
+		"three nodes": func(t *testing.T) string { return "etcd://" + testserver.StartEtcd(t, 3, testserver.Options{}).Hosts() },
+		"TLS, client certificate and user": func(t *testing.T) string {
+			certs := testserver.NewCerts(t)
+			addr := testserver.StartEtcd(t, 1, testserver.Options{Certs: certs, Config: []string{"--bcrypt-cost=4"}}).Hosts()
+			requireUser(t, connect(t, clientv3.Config{Endpoints: []string{addr}, TLS: certs.ClientConfig()}), "conformance-")
+			return "etcd+tls://app:p%40ss@" + addr + "?" + certs.TrustParam() + "&" + certs.IdentityParams()
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			conformance.Run(t, storetest.Config(start(t), slack))
+		})
+	}
+}
+
+func TestRecordsShareLeases(t *testing.T) {
+	t.Parallel()
+	_, client := startOne(t)
+	ctx, store := t.Context(), etcd.New(client, etcd.Options{})
+	for i := range 1100 {
+		for _, value := range []string{"winner", "loser"} {
+			must(t, errOf(store.Create(ctx, strconv.Itoa(i), []byte(value), 24*time.Hour-time.Duration(i)*time.Microsecond)))
+		}
+	}
+	must(t, store.Close()) // which leaves the client open, and the records alone
+
+	leases, err := client.Leases(ctx)
+	must(t, err)
+	sizes := map[int]int64{}
+	for _, lease := range leases.Leases {
+		status, err := client.TimeToLive(ctx, lease.ID, clientv3.WithAttachedKeys())
+		must(t, err)
+		sizes[len(status.Keys)] = status.GrantedTTL
+	}
+	if got, want := fmt.Sprint(sizes), "map[100:86460 1000:86460]"; got != want {
+		t.Errorf("keys and seconds of each lease = %s, want %s", got, want)
+	}
+}
+
+func TestReplacesALeaseThatIsGone(t *testing.T) {
+	t.Parallel()
+	_, client := startOne(t)
+	ctx, store := t.Context(), etcd.New(client, etcd.Options{})
+	must(t, errOf(store.Create(ctx, "first", []byte("v"), time.Hour)))
+	first, err := client.Get(ctx, "first")
+	must(t, err)
+	must(t, errOf(client.Revoke(ctx, clientv3.LeaseID(first.Kvs[0].Lease))))
+	must(t, errOf(store.Create(ctx, "second", []byte("v"), time.Hour)))
+}
+
+func TestFullCluster(t *testing.T) {
+	t.Parallel()
+	url, _ := startOne(t, "--quota-backend-bytes=2000000")
+	ctx, g, receipt := t.Context(), storetest.Open(t, url+"?timeout=10s"), bytes.Repeat([]byte("r"), 100_000)
+	pay := func(key string) (dedup.Result[[]byte], error) {
+		return dedup.Do(ctx, g, key, func(context.Context) ([]byte, error) { return receipt, nil })
+	}
+	var err error
+	for i := 0; i < 1000 && err == nil; i++ {
+		_, err = pay(strconv.Itoa(i))
+	}
+	if !errors.Is(err, dedup.ErrUnavailable) || !errors.Is(err, backend.ErrFull) {
+		t.Fatalf("on a full cluster: %v", err)
+	}
+	if replay, err := pay("0"); !replay.Replayed {
+		t.Errorf("replay on a full cluster: %v", err)
+	}
+}
+
+func TestDrainsAndKeepsLocksShort(t *testing.T) {
+	url, client := startOne(t)
+	ctx, g := t.Context(), storetest.Open(t, url+"?timeout=30s")
+	flooded := make(chan struct{})
+	go func() {
+		defer close(flooded)
+		storetest.Flood(t, g, 2*time.Second)
+	}()
+
+	var longest time.Duration
+	for last, i := false, 0; !last; i++ {
+		select {
+		case <-flooded:
+			last = true
+		default:
+		}
+		key := fmt.Sprint("probe-", i)
+		must(t, errOf(g.Acquire(ctx, key)))
+		won := time.Now()
+		testserver.Eventually(t, "the lock to expire", func() error {
+			asked := time.Now()
+			_, err := g.Acquire(ctx, key)
+			if errors.Is(err, dedup.ErrDuplicate) {
+				longest = max(longest, asked.Sub(won))
+			}
+			return err
+		})
+	}
+	if t.Logf("a 2 s lock was held for %v at most", longest); longest > 6*time.Second {
+		t.Fail()
+	}
+	testserver.Eventually(t, "etcd to drain", func() error {
+		keys, err := client.Get(ctx, "", clientv3.WithPrefix(), clientv3.WithCountOnly())
+		must(t, err)
+		leases, err := client.Leases(ctx)
+		if err == nil && (keys.Count > 0 || len(leases.Leases) > 0) {
+			err = fmt.Errorf("%d keys and %d leases are left", keys.Count, len(leases.Leases))
+		}
+		return err
+	})
+}

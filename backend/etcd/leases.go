@@ -1,0 +1,104 @@
+package etcd
+
+import (
+	"context"
+	"maps"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// keysPerLease is a limit because etcd deletes a lease's keys in one step, and
+// all writes wait for it.
+const keysPerLease = 1000
+
+// leases shares etcd leases among records. A cluster revokes only a thousand
+// leases a second, so with one for each record, expiry would fall behind.
+//
+// Records whose TTLs round up to the same second share a lease that lasts for
+// that TTL plus a window, and is handed out during the window only. A shared
+// lease is never kept alive or revoked: a record is renewed by moving to a newer one.
+type leases struct {
+	granter clientv3.Lease
+
+	mu      sync.Mutex
+	byTTL   map[int64]*lease // by whole seconds
+	pruneAt int              // the size of byTTL at which to drop what is stale
+}
+
+type lease struct {
+	granted chan struct{} // closed once id or err is set
+	id      clientv3.LeaseID
+	err     error
+
+	closes    time.Time // the end of the window, counted from before the grant
+	keys      atomic.Int64
+	discarded atomic.Bool
+}
+
+// take returns a lease that lasts for at least ttl from the start of this call.
+func (ls *leases) take(ctx context.Context, ttl time.Duration) (*lease, error) {
+	seconds := int64((ttl-1)/time.Second) + 1
+	window := min(max(seconds/20, 1), 60)
+	for {
+		l, isNew := ls.reserve(seconds, time.Duration(window)*time.Second)
+		if isNew {
+			l.grant(ctx, ls.granter, seconds+window)
+			return l, l.err
+		}
+		select {
+		case <-l.granted:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+		if l.err == nil {
+			return l, nil
+		}
+		// The failure may be only that another caller's context ended.
+	}
+}
+
+// reserve makes room for a key on the current lease, or on a new one that the
+// caller must then grant.
+func (ls *leases) reserve(seconds int64, window time.Duration) (l *lease, isNew bool) {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	now := time.Now()
+	if l = ls.byTTL[seconds]; l != nil && l.usable(now) {
+		l.keys.Add(1)
+		return l, false
+	}
+	if ls.byTTL == nil {
+		ls.byTTL = map[int64]*lease{}
+	}
+	if len(ls.byTTL) >= ls.pruneAt {
+		maps.DeleteFunc(ls.byTTL, func(_ int64, l *lease) bool { return !l.usable(now) })
+		ls.pruneAt = 2*len(ls.byTTL) + 16
+	}
+	l = &lease{granted: make(chan struct{}), closes: now.Add(window)}
+	l.keys.Add(1)
+	ls.byTTL[seconds] = l
+	return l, true
+}
+
+func (l *lease) grant(ctx context.Context, granter clientv3.Lease, seconds int64) {
+	defer close(l.granted)
+	reply, err := granter.Grant(clientv3.WithRequireLeader(ctx), seconds)
+	if err != nil {
+		l.err = err
+		l.discard()
+		return
+	}
+	l.id = reply.ID
+}
+
+func (l *lease) usable(now time.Time) bool {
+	return now.Before(l.closes) && l.keys.Load() < keysPerLease && !l.discarded.Load()
+}
+
+// giveBack returns the room of a write that lost.
+func (l *lease) giveBack() { l.keys.Add(-1) }
+
+func (l *lease) discard() { l.discarded.Store(true) }

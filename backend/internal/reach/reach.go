@@ -1,0 +1,77 @@
+// Package reach finds out why no server can be reached. The etcd and ZooKeeper
+// clients keep that to themselves, and try again until the caller's time is up.
+package reach
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+)
+
+// Any returns nil as soon as one address accepts a connection, with TLS unless
+// config is nil. Otherwise it returns the reason for each.
+func Any(ctx context.Context, addrs []string, config *tls.Config) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	results := make(chan error, len(addrs))
+	for _, addr := range addrs {
+		go func() { results <- try(ctx, addr, config) }()
+	}
+	var reasons []error
+	for range addrs {
+		err := <-results
+		if err == nil {
+			return nil
+		}
+		reasons = append(reasons, err)
+	}
+	return errors.Join(reasons...)
+}
+
+// Dial connects to addr, with TLS unless config is nil.
+func Dial(ctx context.Context, addr string, config *tls.Config) (net.Conn, error) {
+	if config == nil {
+		return new(net.Dialer).DialContext(ctx, "tcp", addr)
+	}
+	return (&tls.Dialer{Config: config}).DialContext(ctx, "tcp", addr)
+}
+
+func try(ctx context.Context, addr string, config *tls.Config) error {
+	conn, err := Dial(ctx, addr, config)
+	if err == nil {
+		err = lateAlert(ctx, conn)
+		_ = conn.Close()
+	}
+	switch {
+	case err == nil || failedOp(err) == "dial":
+		return err
+	case failedOp(err) == "remote error":
+		return fmt.Errorf("%s refused TLS; does it want a client certificate that it trusts? %w", addr, err)
+	default:
+		return fmt.Errorf("TLS handshake with %s: %w", addr, err)
+	}
+}
+
+// lateAlert is for TLS 1.3, where a server refuses the client's certificate after
+// the handshake. Told that nothing more will come, it either says so or hangs up.
+func lateAlert(ctx context.Context, conn net.Conn) error {
+	secure, ok := conn.(*tls.Conn)
+	if !ok {
+		return nil
+	}
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	_ = secure.CloseWrite() // the read reports what matters
+	if _, err := secure.Read(make([]byte, 1)); failedOp(err) == "remote error" {
+		return err
+	}
+	return nil
+}
+
+func failedOp(err error) string {
+	if failure, ok := errors.AsType[*net.OpError](err); ok {
+		return failure.Op
+	}
+	return ""
+}

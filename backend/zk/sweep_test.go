@@ -1,0 +1,31 @@
+package zk
+
+import (
+	"testing"
+	"time"
+
+	gozk "github.com/go-zookeeper/zk"
+)
+
+func TestSweepDue(t *testing.T) {
+	now := time.UnixMilli(1e12)
+	for name, c := range map[string]struct {
+		survivors string
+		children  int32
+		swept     time.Duration // ago
+		want      bool
+	}{
+		"empty":                  {"", 0, time.Hour, false},
+		"never swept":            {"", 1, 0, true},
+		"resting":                {"1000", 2000, 255 * time.Second, false},
+		"rested":                 {"1000", 1000, 256 * time.Second, true},
+		"doubled":                {"1000", 2001, 0, true},
+		"our clock is far ahead": {"1000", 1000, 24 * time.Hour, true},
+		"our clock is far back":  {"1000", 1000, -24 * time.Hour, true},
+	} {
+		stat := &gozk.Stat{NumChildren: c.children, Mtime: now.Add(-c.swept).UnixMilli()}
+		if got := sweepDue([]byte(c.survivors), stat, now); got != c.want {
+			t.Errorf("%s: due = %v", name, got)
+		}
+	}
+}

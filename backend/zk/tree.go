@@ -1,0 +1,126 @@
+package zk
+
+import (
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"path"
+
+	gozk "github.com/go-zookeeper/zk"
+)
+
+// shardCount keeps each list of children small. It is part of the stored format.
+const shardCount = 256
+
+// errChanged means that something changed between two requests, and the call must start again.
+var errChanged = errors.New("zk: changed meanwhile")
+
+// A tree is the protocol on the nodes under root. Its methods block in the client.
+//
+// It uses neither TTL nodes nor containers: they are off by default, and the
+// server's reaper deletes a path that it listed earlier without looking again.
+type tree struct {
+	conn *gozk.Conn
+	root string
+	acl  []gozk.ACL
+}
+
+func (t tree) shardPath(shard int) string { return path.Join(t.root, fmt.Sprintf("%02x", shard)) }
+
+func (t tree) pathOf(key string) string {
+	return t.shardPath(int(crc32.ChecksumIEEE([]byte(key))%shardCount)) + "/" + key
+}
+
+// now writes to the clock node, and returns the leader's time in milliseconds.
+func (t tree) now() (int64, error) {
+	clock := path.Join(t.root, "clock")
+	stat, err := t.conn.Set(clock, nil, -1)
+	if errors.Is(err, gozk.ErrNoNode) {
+		return 0, t.makePath(clock)
+	}
+	if err != nil {
+		return 0, err
+	}
+	return stat.Mtime, nil
+}
+
+// load returns the live record, or nil.
+func (t tree) load(path string) (*node, error) {
+	// A read can be stale, even after a Sync, but not after a write in the same session.
+	session := t.conn.SessionID()
+	now, err := t.now()
+	if err != nil {
+		return nil, err
+	}
+	n, err := t.read(path)
+	switch {
+	case err != nil:
+		return nil, err
+	case session == 0 || t.conn.SessionID() != session:
+		return nil, errChanged
+	case n != nil && n.expired(now):
+		// Left standing, it could be revived by a Swap that loaded it just in time.
+		return nil, t.remove(n)
+	}
+	return n, nil
+}
+
+// read returns the node as this server knows it, which may be stale or expired.
+func (t tree) read(path string) (*node, error) {
+	data, stat, err := t.conn.Get(path)
+	if errors.Is(err, gozk.ErrNoNode) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	return decodeNode(path, data, stat)
+}
+
+func (t tree) create(n *node) error {
+	_, err := t.conn.Multi(
+		&gozk.CreateRequest{Path: n.path, Data: n.encode(), Acl: t.acl},
+		&gozk.CreateRequest{Path: n.guardPath(), Acl: t.acl},
+	)
+	if errors.Is(err, gozk.ErrNoNode) {
+		return t.makePath(path.Dir(n.path))
+	}
+	return err
+}
+
+func (t tree) update(n *node) error {
+	return t.conditionally(
+		&gozk.CheckVersionRequest{Path: n.guardPath(), Version: -1},
+		&gozk.SetDataRequest{Path: n.path, Data: n.encode(), Version: n.stat.Version},
+	)
+}
+
+// remove removes all of the nodes or none.
+func (t tree) remove(nodes ...*node) error {
+	ops := make([]any, 0, 2*len(nodes))
+	for _, n := range nodes {
+		ops = append(ops, &gozk.DeleteRequest{Path: n.guardPath(), Version: -1}, &gozk.DeleteRequest{Path: n.path, Version: n.stat.Version})
+	}
+	return t.conditionally(ops...)
+}
+
+func (t tree) conditionally(ops ...any) error {
+	_, err := t.conn.Multi(ops...)
+	if errors.Is(err, gozk.ErrNoNode) || errors.Is(err, gozk.ErrBadVersion) {
+		return errChanged
+	}
+	return err
+}
+
+// makePath creates an empty node, or else its first missing ancestor, and
+// returns errChanged so that the caller tries again.
+func (t tree) makePath(p string) error {
+	_, err := t.conn.Create(p, nil, gozk.FlagPersistent, t.acl)
+	switch {
+	case errors.Is(err, gozk.ErrNoNode):
+		return t.makePath(path.Dir(p))
+	case err == nil, errors.Is(err, gozk.ErrNodeExists):
+		return errChanged
+	}
+	return err
+}

@@ -1,0 +1,196 @@
+package faults
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/anishathalye/porcupine"
+
+	"github.com/dedup/dedup"
+)
+
+const (
+	// callsPerKey is how many calls, from any workers, go to one key before the next is used.
+	callsPerKey = 5
+	briefTTL    = 2 * time.Second
+	briefKeys   = 8
+)
+
+var errPlanned = errors.New("planned failure")
+
+// A workload makes calls, and keeps their history.
+type workload struct {
+	t     *testing.T
+	began time.Time
+	runs  atomic.Int64
+
+	locks, tokens, jobs atomic.Int64 // calls so far
+	issued              sync.Map     // key → token
+
+	answered, failed atomic.Int64
+
+	mu      sync.Mutex
+	history []porcupine.Operation
+}
+
+// A worker is one caller on one of the Guards.
+type worker struct {
+	*workload
+	id     int
+	g      *dedup.Guard
+	random *rand.Rand
+}
+
+func (w *workload) now() int64 { return int64(time.Since(w.began)) }
+
+func (w worker) note(e event, call, end int64) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.history = append(w.history, porcupine.Operation{ClientId: w.id, Input: e, Call: call, Return: end})
+}
+
+// answer notes a call that has just returned with a known outcome.
+func (w worker) answer(e event, call int64) bool {
+	w.note(e, call, w.now())
+	w.answered.Add(1)
+	return true
+}
+
+// noAnswer notes a call that failed, and that may yet have the given effect.
+func (w worker) noAnswer(e event, call int64, err error) bool {
+	if !errors.Is(err, dedup.ErrUnavailable) {
+		w.t.Errorf("%s: %v", e.key, err)
+	}
+	if e.what != "" {
+		w.note(e, call, open)
+	}
+	w.failed.Add(1)
+	return false
+}
+
+func keyName(kind string, number int64) string { return fmt.Sprint(kind, "-", number) }
+
+// nextKey now and then goes back to an old key, which must still be remembered.
+func (w worker) nextKey(kind string, calls *atomic.Int64) string {
+	number := calls.Add(1) / callsPerKey
+	if w.random.IntN(10) == 0 {
+		number = w.random.Int64N(number + 1)
+	}
+	return keyName(kind, number)
+}
+
+func (w worker) callOnce() {
+	switch dice := w.random.IntN(20); {
+	case dice < 6:
+		w.acquire(w.nextKey("lock", &w.locks))
+	case dice < 12:
+		w.consume(w.nextKey("token", &w.tokens))
+	case dice < 19:
+		w.do(w.nextKey("do", &w.jobs), w.random.IntN(5) == 0)
+	default:
+		w.acquireBriefly(keyName("brief", w.random.Int64N(briefKeys)))
+	}
+}
+
+// The calls report whether they got an answer.
+
+func (w worker) acquire(key string) bool {
+	call := w.now()
+	switch _, err := w.g.Acquire(context.Background(), key); {
+	case err == nil:
+		return w.answer(event{key: key, what: won}, call)
+	case errors.Is(err, dedup.ErrDuplicate):
+		return w.answer(event{key: key, what: refused}, call)
+	default:
+		return w.noAnswer(event{key: key, what: mayWin}, call, err)
+	}
+}
+
+// acquireBriefly notes only wins, since a lock may expire late.
+func (w worker) acquireBriefly(key string) {
+	call := w.now()
+	switch _, err := w.g.Acquire(context.Background(), key, dedup.TTL(briefTTL)); {
+	case err == nil:
+		w.answer(event{key: key, what: wonBrief, wonBy: w.now(), heldUntil: call + int64(briefTTL)}, call)
+	case !errors.Is(err, dedup.ErrDuplicate):
+		w.noAnswer(event{key: key}, call, err)
+	}
+}
+
+func (w worker) consume(key string) bool {
+	token, issued := w.issued.Load(key)
+	if !issued {
+		fresh, err := w.g.Issue(context.Background(), key)
+		if err != nil {
+			return w.noAnswer(event{key: key}, 0, err)
+		}
+		token, _ = w.issued.LoadOrStore(key, fresh)
+	}
+	call := w.now()
+	switch err := w.g.Consume(context.Background(), key, token.(string)); {
+	case err == nil:
+		return w.answer(event{key: key, what: won}, call)
+	case errors.Is(err, dedup.ErrDuplicate):
+		return w.answer(event{key: key, what: refused}, call)
+	case errors.Is(err, dedup.ErrInvalidToken):
+		return w.answer(event{key: key, what: vanished}, call)
+	default:
+		return w.noAnswer(event{key: key, what: spent}, call, err)
+	}
+}
+
+func (w worker) do(key string, fail bool) bool {
+	call, id := w.now(), w.runs.Add(1)
+	var finished int64
+	result, err := dedup.Do(context.Background(), w.g, key, func(context.Context) (int64, error) {
+		w.answer(event{key: key, what: won, id: id}, call)
+		time.Sleep(time.Duration(w.random.IntN(5)) * time.Millisecond)
+		if finished = w.now(); fail {
+			return 0, errPlanned
+		}
+		return id, nil
+	})
+	switch {
+	case result.Ran && err != nil:
+		w.note(event{key: key, what: released, id: id}, finished, open)
+	case errors.Is(result.RecordErr, dedup.ErrLeaseLost):
+		w.note(event{key: key, what: vanished, id: id}, finished, w.now()) // the lease outlasts the run
+	case result.RecordErr != nil:
+		w.note(event{key: key, what: recorded, id: id}, finished, open)
+	case result.Ran:
+		w.note(event{key: key, what: recorded, id: id}, finished, w.now())
+	case result.Replayed:
+		w.answer(event{key: key, what: replayed, id: result.Value}, call)
+	case errors.Is(err, dedup.ErrInFlight):
+		w.answer(event{key: key, what: inFlight}, call)
+	default:
+		return w.noAnswer(event{key: key, what: mayWin}, call, err)
+	}
+	return true
+}
+
+// revisit calls on this worker's share of all keys once more, until each has
+// answered. A record that was lost unnoticed shows as a second win.
+func (w worker) revisit(workers int) {
+	deadline := time.Now().Add(5 * time.Minute)
+	each := func(kind string, calls *atomic.Int64, call func(key string) bool) {
+		for number := int64(w.id); number <= calls.Load()/callsPerKey; {
+			if time.Now().After(deadline) {
+				w.t.Errorf("worker %d did not recover", w.id)
+				return
+			}
+			if call(keyName(kind, number)) {
+				number += int64(workers)
+			}
+		}
+	}
+	each("lock", &w.locks, w.acquire)
+	each("token", &w.tokens, w.consume)
+	each("do", &w.jobs, func(key string) bool { return w.do(key, false) })
+}

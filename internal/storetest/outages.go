@@ -1,0 +1,76 @@
+package storetest
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/internal/testserver"
+)
+
+func nothing(context.Context) error { return nil }
+
+// Outages checks that all calls fail closed while server is frozen or down, and
+// that the same Guard works again afterwards.
+func Outages(t *testing.T, server *testserver.Server, store backend.Store) {
+	const timeout = time.Second
+	g := New(t, store, dedup.WithTimeout(timeout))
+	Recovers(t, g)
+
+	server.Freeze()
+	failsClosed(t, g, timeout)
+	// Cancellation alone must end a call, with no deadline for the client to use.
+	ctx, cancel := context.WithCancel(t.Context())
+	time.AfterFunc(50*time.Millisecond, cancel)
+	if _, err := store.Get(ctx, "dedup:k"); !errors.Is(err, context.Canceled) {
+		t.Errorf("a cancelled Get on a frozen server = %v", err)
+	}
+	server.Thaw()
+	Recovers(t, g)
+
+	server.Kill()
+	failsClosed(t, g, timeout)
+	server.Start()
+	Recovers(t, g)
+}
+
+// Recovers waits until g works.
+func Recovers(t *testing.T, g *dedup.Guard) {
+	t.Helper()
+	testserver.Eventually(t, "the Guard to recover", func() error {
+		_, err := g.Once(t.Context(), rand.Text(), nothing)
+		return err
+	})
+}
+
+func failsClosed(t *testing.T, g *dedup.Guard, timeout time.Duration) {
+	t.Helper()
+	const wellFormedToken = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAPo"
+	// This is to tell a timeout from a hang, or from the client's own limit.
+	ctx, cancel := context.WithTimeout(t.Context(), timeout+3*time.Second)
+	defer cancel()
+	failure := func(_ any, err error) error { return err }
+	var wg sync.WaitGroup
+	for name, call := range map[string]func() error{
+		"Ping":       func() error { return g.Ping(ctx) },
+		"Acquire":    func() error { return failure(g.Acquire(ctx, rand.Text())) },
+		"Issue":      func() error { return failure(g.Issue(ctx, "user")) },
+		"Consume":    func() error { return g.Consume(ctx, "user", wellFormedToken) },
+		"Once":       func() error { return failure(g.Once(ctx, rand.Text(), nothing)) },
+		"Transition": func() error { return g.Transition(ctx, rand.Text(), "", "new") },
+		"Inspect":    func() error { return failure(g.Inspect(ctx, "k")) },
+		"Forget":     func() error { return g.Forget(ctx, "k") },
+	} {
+		wg.Go(func() {
+			if err := call(); !errors.Is(err, dedup.ErrUnavailable) || errors.Is(err, dedup.ErrDuplicate) || ctx.Err() != nil {
+				t.Errorf("%s = %v; want ErrUnavailable within %v", name, err, timeout)
+			}
+		})
+	}
+	wg.Wait()
+}
