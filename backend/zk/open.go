@@ -75,7 +75,8 @@ func connect(ctx context.Context, u *backend.URL, addrs []string, config *tls.Co
 	s.disconnect = sync.OnceFunc(func() {
 		d.hangUp() // first, or Close would wait for a server that may be gone
 		conn.Close()
-		for range events { //nolint:revive // it is closed when the client's goroutines have ended
+		for range events {
+			// It is closed when the client's goroutines have ended.
 		}
 	})
 	if err := s.signIn(ctx, u); err != nil {

@@ -38,7 +38,8 @@ func connect(t *testing.T, addr string) *gozk.Conn {
 	must(t, err)
 	t.Cleanup(func() {
 		conn.Close()
-		for range events { //nolint:revive // waits for the client's goroutines
+		for range events {
+			// It is closed when the client's goroutines have ended.
 		}
 	})
 	return conn

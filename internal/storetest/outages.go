@@ -13,17 +13,19 @@ import (
 	"github.com/dedup/dedup/internal/testserver"
 )
 
+// timeout is that of the Guards that are put through an outage.
+const timeout = time.Second
+
 func nothing(context.Context) error { return nil }
 
 // Outages checks that all calls fail closed while server is frozen or down, and
 // that the same Guard works again afterwards.
 func Outages(t *testing.T, server *testserver.Server, store backend.Store) {
-	const timeout = time.Second
 	g := New(t, store, dedup.WithTimeout(timeout))
 	Recovers(t, g)
 
 	server.Freeze()
-	failsClosed(t, g, timeout)
+	failsClosed(t, g)
 	// Cancellation alone must end a call, with no deadline for the client to use.
 	ctx, cancel := context.WithCancel(t.Context())
 	time.AfterFunc(50*time.Millisecond, cancel)
@@ -34,7 +36,7 @@ func Outages(t *testing.T, server *testserver.Server, store backend.Store) {
 	Recovers(t, g)
 
 	server.Kill()
-	failsClosed(t, g, timeout)
+	failsClosed(t, g)
 	server.Start()
 	Recovers(t, g)
 }
@@ -48,7 +50,7 @@ func Recovers(t *testing.T, g *dedup.Guard) {
 	})
 }
 
-func failsClosed(t *testing.T, g *dedup.Guard, timeout time.Duration) {
+func failsClosed(t *testing.T, g *dedup.Guard) {
 	t.Helper()
 	const wellFormedToken = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAPo"
 	// This is to tell a timeout from a hang, or from the client's own limit.

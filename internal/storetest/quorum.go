@@ -19,7 +19,6 @@ import (
 // It measures the whole process, so its test must not be parallel.
 func NoQuorum(t *testing.T, cluster *testserver.Cluster, url string) {
 	const (
-		timeout = time.Second
 		// Up to 1,024 abandoned claims, at two goroutines each, and what the client holds.
 		maxGoroutines = 3500
 		maxGrowth     = 16 << 20
@@ -32,7 +31,7 @@ func NoQuorum(t *testing.T, cluster *testserver.Cluster, url string) {
 	dead, frozen := cluster.Servers[0], cluster.Servers[1]
 	dead.Kill()
 	frozen.Freeze()
-	failsClosed(t, g, timeout)
+	failsClosed(t, g)
 	var heaps []int64
 	for range 3 {
 		calls := impatientCalls(t, g, 5*time.Second)
@@ -43,7 +42,7 @@ func NoQuorum(t *testing.T, cluster *testserver.Cluster, url string) {
 			t.Error("that is not bounded")
 		}
 	}
-	failsClosed(t, g, timeout)
+	failsClosed(t, g)
 
 	dead.Start()
 	Recovers(t, g) // with one server still frozen

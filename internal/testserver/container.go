@@ -29,7 +29,7 @@ var serversImage = sync.OnceValues(func() (string, error) {
 	}
 	for deadline := time.Now().Add(10 * time.Minute); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
 		if lock, err := net.ListenPacket("udp", buildLock); err == nil {
-			defer lock.Close() //nolint:gocritic // the loop ends here
+			defer lock.Close()
 			break
 		}
 	}
