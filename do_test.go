@@ -230,7 +230,11 @@ func TestClaimIsKeptWhileTheRecordIsOnItsWay(t *testing.T) {
 					return fate{}
 				})
 				await := start(func() error {
-					return errOf(dedup.Do(w.ctx, w.g, "k", returns(make([]byte, 1000)), dedup.Lease(time.Second)))
+					result, err := dedup.Do(w.ctx, w.g, "k", returns(make([]byte, 1000)), dedup.Lease(time.Second))
+					if trouble.silent {
+						return err
+					}
+					return errors.Join(err, result.RecordErr)
 				})
 				for range 50 {
 					pass(timeout / 50)

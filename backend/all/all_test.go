@@ -13,12 +13,7 @@ import (
 )
 
 func TestStoresRefuseCallsOutsideTheContract(t *testing.T) {
-	for name, start := range map[string]func(testing.TB) (url string){
-		"memory": func(testing.TB) string { return "memory://" },
-		"redis":  testserver.RedisURL,
-		"etcd":   testserver.EtcdURL,
-		"zk":     testserver.ZooKeeperURL,
-	} {
+	for name, start := range testserver.EveryURL {
 		t.Run(name, func(t *testing.T) {
 			ctx, store, value := t.Context(), storetest.OpenStore(t, start(t)), []byte("v")
 			if got := store.(backend.Namer).Name(); got != name {

@@ -17,12 +17,7 @@ func TestOnEveryBackend(t *testing.T) {
 form (token)    50 requests: 1 ran, 49 refused
 payment (Do)    50 requests: 1 ran, 49 got the first receipt
 `
-	for name, start := range map[string]func(testing.TB) (url string){
-		"memory": func(testing.TB) string { return "memory://" },
-		"redis":  testserver.RedisURL,
-		"etcd":   testserver.EtcdURL,
-		"zk":     testserver.ZooKeeperURL,
-	} {
+	for name, start := range testserver.EveryURL {
 		t.Run(name, func(t *testing.T) {
 			url := start(t)
 			for range 2 {

@@ -134,6 +134,15 @@ func run(t *testing.T, d deployment, minRounds int, minAnswers int64) (w *worklo
 		})
 	}
 
+	for i, g := range guards {
+		holder := worker{workload: w, id: workers + i, g: g}
+		wg.Go(func() {
+			for ; !stop.Load(); time.Sleep(5 * pace) {
+				holder.keepAlive("kept-alive")
+			}
+		})
+	}
+
 	n := nemesis{t, cluster, network, rand.New(rand.NewPCG(*seed, workers))}
 	for ; rounds < minRounds || (w.answered.Load() < minAnswers && rounds < 3*minRounds); rounds++ {
 		n.round(func() {

@@ -123,6 +123,24 @@ func (w worker) acquireBriefly(key string) {
 	}
 }
 
+// keepAlive holds a brief lock for two of its TTLs, or until it is told that it is lost.
+func (w worker) keepAlive(key string) {
+	call := w.now()
+	lock, err := w.g.Acquire(context.Background(), key, dedup.TTL(briefTTL))
+	if err != nil {
+		return
+	}
+	e := event{key: key, what: wonBrief, wonBy: w.now()}
+	held, stop := lock.KeepAlive(context.Background())
+	defer stop()
+	for now := e.wonBy; held.Err() == nil && now < e.wonBy+int64(2*briefTTL); now = w.now() {
+		e.heldUntil = now
+		time.Sleep(pace)
+	}
+	w.note(e, call, e.wonBy)
+	w.answered.Add(1)
+}
+
 func (w worker) consume(key string) bool {
 	token, issued := w.issued.Load(key)
 	if !issued {

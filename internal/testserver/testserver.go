@@ -31,6 +31,14 @@ type Options struct {
 	Network  *Network // if set, all traffic goes through it
 }
 
+// EveryURL has a function for each backend, by name, that returns a URL of it.
+var EveryURL = map[string]func(testing.TB) string{
+	"memory": func(testing.TB) string { return "memory://" },
+	"redis":  RedisURL,
+	"etcd":   EtcdURL,
+	"zk":     ZooKeeperURL,
+}
+
 // Missing skips the test for want of something, or fails it where skips are not allowed.
 func Missing(t testing.TB, what string) {
 	t.Helper()
