@@ -10,7 +10,7 @@ test:
 
 # The long run of the fault suite. ON=etcd picks one deployment.
 faults:
-	scripts/with-servers go test -v -count=1 -timeout 2h ./internal/faults -run 'TestUnderFaults/$(ON)' -long -seed $(SEED)
+	scripts/with-servers go test -v -count=1 -timeout 2h ./internal/faults -run TestUnderFaults -parallel 3 -long -on '$(ON)' -seed $(SEED)
 
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt would change: $$unformatted"; exit 1; }

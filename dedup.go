@@ -83,7 +83,7 @@ func newGuard(store backend.Store, config config) *Guard {
 	return g
 }
 
-// Ping reports whether the store answers a read. It writes nothing.
+// Ping reports whether the store answers a read. It leaves no record.
 func (g *Guard) Ping(ctx context.Context) error {
 	return g.call(ctx, OpPing, func() error {
 		_, err := g.get(ctx, g.storedKey(kindPing, ""))

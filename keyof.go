@@ -21,7 +21,9 @@ import (
 // Tags are found through nested and embedded structs, pointers to them, and the
 // interface fields of a struct that has tags. Two fields with one name are an
 // error, even behind a nil pointer; a tag on a struct field gives the names
-// inside it a scope of their own. `dedup:"-"` leaves a field out.
+// inside it a scope of their own. An interface anywhere else, as in an untagged
+// []any, is not looked into: tag the field that holds it.
+// `dedup:"-"` leaves a field out.
 //
 // A tagged field may be a string, number, bool, [time.Time] (its instant counts,
 // not its zone), [encoding.TextMarshaler] or struct with tags, or a pointer,

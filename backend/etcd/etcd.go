@@ -15,7 +15,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -34,15 +33,14 @@ type Options struct{}
 // A Store is a [backend.Store] on etcd. Each call is one request, and a write now
 // and then needs a new lease first.
 type Store struct {
-	client *clientv3.Client
-	owned  bool // Close closes the client
-	closed atomic.Bool
-	leases leases
+	members members
+	owned   bool // Close closes the clients
+	leases  leases
 }
 
 // New returns a store on the caller's client, which it never closes.
 func New(client *clientv3.Client, _ Options) *Store {
-	return &Store{client: client, leases: leases{granter: client}}
+	return &Store{members: members{clients: []*clientv3.Client{client}}}
 }
 
 // Name implements [backend.Namer].
@@ -104,10 +102,14 @@ func (s *Store) Fence(ctx context.Context, key string, old []byte) (uint64, erro
 
 // Close implements [backend.Store]. It revokes no lease, since the records must stay.
 func (s *Store) Close() error {
-	if !s.closed.Swap(true) && s.owned {
-		return s.client.Close()
+	if s.members.closed.Swap(true) || !s.owned {
+		return nil
 	}
-	return nil
+	var errs []error
+	for _, client := range s.members.clients {
+		errs = append(errs, client.Close())
+	}
+	return errors.Join(errs...)
 }
 
 func holds(key string, value []byte) clientv3.Cmp {
@@ -115,11 +117,8 @@ func holds(key string, value []byte) clientv3.Cmp {
 }
 
 func (s *Store) putIf(ctx context.Context, condition clientv3.Cmp, key string, value []byte, ttl time.Duration) ([]byte, error) {
-	if s.closed.Load() {
-		return nil, errClosed
-	}
 	for {
-		lease, err := s.leases.take(ctx, ttl)
+		lease, err := s.leases.take(ctx, &s.members, ttl)
 		if err != nil {
 			return nil, err
 		}
@@ -137,11 +136,9 @@ func (s *Store) putIf(ctx context.Context, condition clientv3.Cmp, key string, v
 
 // doIf applies op if the condition holds, and otherwise reads the key.
 func (s *Store) doIf(ctx context.Context, condition clientv3.Cmp, key string, op clientv3.Op) (done bool, other []byte, err error) {
-	if s.closed.Load() {
-		return false, nil, errClosed
-	}
-	// A member that is cut off then refuses at once, and the next try goes to another.
-	reply, err := s.client.Txn(clientv3.WithRequireLeader(ctx)).If(condition).Then(op).Else(clientv3.OpGet(key)).Commit()
+	reply, err := ask(ctx, &s.members, func(ctx context.Context, c *clientv3.Client) (*clientv3.TxnResponse, error) {
+		return c.Txn(ctx).If(condition).Then(op).Else(clientv3.OpGet(key)).Commit()
+	})
 	if err != nil {
 		return false, nil, err
 	}
@@ -152,10 +149,7 @@ func (s *Store) doIf(ctx context.Context, condition clientv3.Cmp, key string, op
 }
 
 func (s *Store) read(ctx context.Context, key string) (*mvccpb.KeyValue, error) {
-	if s.closed.Load() {
-		return nil, errClosed
-	}
-	reply, err := s.client.Get(clientv3.WithRequireLeader(ctx), key)
+	reply, err := ask(ctx, &s.members, func(ctx context.Context, c *clientv3.Client) (*clientv3.GetResponse, error) { return c.Get(ctx, key) })
 	if err != nil {
 		return nil, err
 	}

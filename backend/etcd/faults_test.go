@@ -1,7 +1,11 @@
 package etcd_test
 
 import (
+	"context"
+	"slices"
+	"strings"
 	"testing"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -28,4 +32,39 @@ func TestOutages(t *testing.T) {
 func TestNoQuorum(t *testing.T) {
 	cluster := testserver.StartEtcd(t, 3, testserver.Options{})
 	storetest.NoQuorum(t, cluster, "etcd://"+cluster.Hosts())
+}
+
+func TestLeavesAFrozenMember(t *testing.T) {
+	t.Parallel()
+	cluster := testserver.StartEtcd(t, 3, testserver.Options{})
+	follower := cluster.Servers[slices.IndexFunc(cluster.Servers, func(s *testserver.Server) bool { return !s.IsLeader() })]
+	// The others are unreachable for now, so the store starts with the follower.
+	var hosts []string
+	var proxies []*testserver.Proxy
+	for _, s := range cluster.Servers {
+		proxy := testserver.NewProxy(t, s.Addr)
+		if s != follower {
+			proxy.FilterRequests(func(c *testserver.Conn, _ []byte) []byte { c.Cut(); return nil })
+		}
+		hosts, proxies = append(hosts, proxy.Addr), append(proxies, proxy)
+	}
+	store := storetest.OpenStore(t, "etcd://"+strings.Join(hosts, ","))
+	for _, proxy := range proxies {
+		proxy.FilterRequests(nil)
+	}
+	time.Sleep(2 * time.Second) // for the clients to reconnect
+
+	follower.Freeze()
+	failures := 0
+	for range 12 {
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		if _, err := store.Get(ctx, "k"); err != nil {
+			failures++
+		}
+		cancel()
+	}
+	if failures == 0 || failures > 2 {
+		t.Errorf("%d of 12 calls failed, and only the first should", failures)
+	}
+	storetest.Open(t, "etcd://"+follower.Addr+","+cluster.Hosts())
 }

@@ -2,6 +2,7 @@ package etcd
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"sync"
 	"sync/atomic"
@@ -21,8 +22,6 @@ const keysPerLease = 1000
 // that TTL plus a window, and is handed out during the window only. A shared
 // lease is never kept alive or revoked: a record is renewed by moving to a newer one.
 type leases struct {
-	granter clientv3.Lease
-
 	mu      sync.Mutex
 	byTTL   map[int64]*lease // by whole seconds
 	pruneAt int              // the size of byTTL at which to drop what is stale
@@ -39,13 +38,13 @@ type lease struct {
 }
 
 // take returns a lease that lasts for at least ttl from the start of this call.
-func (ls *leases) take(ctx context.Context, ttl time.Duration) (*lease, error) {
+func (ls *leases) take(ctx context.Context, m *members, ttl time.Duration) (*lease, error) {
 	seconds := int64((ttl-1)/time.Second) + 1
 	window := min(max(seconds/20, 1), 60)
 	for {
 		l, isNew := ls.reserve(seconds, time.Duration(window)*time.Second)
 		if isNew {
-			l.grant(ctx, ls.granter, seconds+window)
+			l.grant(ctx, m, seconds+window)
 			return l, l.err
 		}
 		select {
@@ -53,10 +52,10 @@ func (ls *leases) take(ctx context.Context, ttl time.Duration) (*lease, error) {
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
-		if l.err == nil {
-			return l, nil
+		// That the granting caller's context has ended is no failure of this one.
+		if !errors.Is(l.err, context.Canceled) && !errors.Is(l.err, context.DeadlineExceeded) {
+			return l, l.err
 		}
-		// The failure may be only that another caller's context ended.
 	}
 }
 
@@ -83,9 +82,11 @@ func (ls *leases) reserve(seconds int64, window time.Duration) (l *lease, isNew 
 	return l, true
 }
 
-func (l *lease) grant(ctx context.Context, granter clientv3.Lease, seconds int64) {
+func (l *lease) grant(ctx context.Context, m *members, seconds int64) {
 	defer close(l.granted)
-	reply, err := granter.Grant(clientv3.WithRequireLeader(ctx), seconds)
+	reply, err := ask(ctx, m, func(ctx context.Context, c *clientv3.Client) (*clientv3.LeaseGrantResponse, error) {
+		return c.Grant(ctx, seconds)
+	})
 	if err != nil {
 		l.err = err
 		l.discard()
@@ -95,7 +96,9 @@ func (l *lease) grant(ctx context.Context, granter clientv3.Lease, seconds int64
 }
 
 func (l *lease) usable(now time.Time) bool {
-	return now.Before(l.closes) && l.keys.Load() < keysPerLease && !l.discarded.Load()
+	// The monotonic clock stands still while a machine is suspended, and the wall clock can step back.
+	inWindow := now.Before(l.closes) && now.Round(0).Before(l.closes.Round(0))
+	return inWindow && l.keys.Load() < keysPerLease && !l.discarded.Load()
 }
 
 // giveBack returns the room of a write that lost.

@@ -2,6 +2,7 @@ package etcd
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"strings"
@@ -24,62 +25,90 @@ func init() {
 }
 
 func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
-	config, err := clientConfig(u)
+	addrs, err := u.Addrs(2379)
 	if err != nil {
 		return nil, err
-	}
-	s, err := connect(ctx, config)
-	if err == nil {
-		return s, nil
-	}
-	if ctx.Err() != nil {
-		err = fmt.Errorf("no answer; is there a quorum, and does the URL agree with the server about TLS? %w", errors.Join(ctx.Err(), err))
-	}
-	return nil, fmt.Errorf("etcd at %s: %w", strings.Join(config.Endpoints, ","), err)
-}
-
-func clientConfig(u *backend.URL) (config clientv3.Config, err error) {
-	config = clientv3.Config{
-		Logger: zap.NewNop(),
-		// A member that has gone silent gets its share of the calls until this
-		// notices. gRPC allows no shorter interval.
-		DialKeepAliveTime:    10 * time.Second,
-		DialKeepAliveTimeout: 3 * time.Second,
-		// After a long outage, gRPC would wait for up to two minutes to reconnect.
-		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
-			MinConnectTimeout: 5 * time.Second,
-		})},
 	}
 	if u.Path != "" {
-		return config, fmt.Errorf("%w: %s:// takes no path; keys start with the namespace", backend.ErrInvalid, u.Scheme)
+		return nil, fmt.Errorf("%w: %s:// takes no path; keys start with the namespace", backend.ErrInvalid, u.Scheme)
 	}
 	if (u.Username == "") != (u.Password == "") {
-		return config, fmt.Errorf("%w: %s:// needs both a user and a password, or neither", backend.ErrInvalid, u.Scheme)
+		return nil, fmt.Errorf("%w: %s:// needs both a user and a password, or neither", backend.ErrInvalid, u.Scheme)
 	}
-	if u.Username != "" {
-		config.DialOptions = append(config.DialOptions, grpc.WithChainUnaryInterceptor(newLogin(u.Username, u.Password).intercept))
+	var config *tls.Config
+	if u.Scheme == "etcd+tls" {
+		if config, err = tlsparams.Config(u.Params); err != nil {
+			return nil, err
+		}
 	}
-	if config.Endpoints, err = u.Addrs(2379); err == nil && u.Scheme == "etcd+tls" {
-		config.TLS, err = tlsparams.Config(u.Params)
-	}
-	return config, err
-}
 
-func connect(ctx context.Context, config clientv3.Config) (*Store, error) {
-	if err := reach.Any(ctx, config.Endpoints, config.TLS); err != nil {
-		return nil, err
-	}
-	client, err := clientv3.New(config)
-	if err != nil {
-		return nil, err
-	}
-	s := New(client, Options{})
-	s.owned = true
-	// A user that is confined to its namespace is refused, which is an answer too.
-	if _, err := s.read(ctx, "ping"); err != nil && !errors.Is(err, rpctypes.ErrPermissionDenied) {
+	s := &Store{owned: true}
+	if err := s.members.connect(ctx, u, addrs, config); err != nil {
 		_ = s.Close() // the first error is the one to report
-		return nil, err
+		return nil, fmt.Errorf("etcd at %s: %w", strings.Join(addrs, ","), err)
 	}
 	return s, nil
+}
+
+// connect makes a client for each member, and starts with the first that answers.
+func (m *members) connect(ctx context.Context, u *backend.URL, addrs []string, config *tls.Config) error {
+	if err := reach.Any(ctx, addrs, config); err != nil {
+		return err
+	}
+	for _, addr := range addrs {
+		client, err := clientv3.New(clientConfig(u, addr, config))
+		if err != nil {
+			return err
+		}
+		m.clients = append(m.clients, client)
+	}
+	first, err := reach.First(ctx, len(addrs), func(ctx context.Context, i int) error { return ping(ctx, m.clients[i]) })
+	m.turn.Store(uint32(first))
+	return err
+}
+
+func clientConfig(u *backend.URL, addr string, config *tls.Config) clientv3.Config {
+	interceptors := []grpc.UnaryClientInterceptor{failFast}
+	if u.Username != "" {
+		interceptors = append(interceptors, newLogin(u.Username, u.Password).intercept)
+	}
+	options := []grpc.DialOption{
+		grpc.WithChainUnaryInterceptor(interceptors...),
+		// After a long outage, gRPC would wait for up to two minutes to reconnect.
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+			MinConnectTimeout: 5 * time.Second,
+		}),
+	}
+	if config != nil && config.ServerName != "" {
+		options = append(options, grpc.WithAuthority(config.ServerName)) // or gRPC checks for the host
+	}
+	return clientv3.Config{
+		Endpoints:       []string{addr},
+		TLS:             config,
+		DialOptions:     options,
+		Logger:          zap.NewNop(),
+		MaxUnaryRetries: 1, // which counts the first try; retrying is the Guard's job
+		// gRPC allows no shorter interval.
+		DialKeepAliveTime:    10 * time.Second,
+		DialKeepAliveTimeout: 3 * time.Second,
+	}
+}
+
+// failFast keeps a call from waiting for a member that is down.
+func failFast(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	return invoke(ctx, method, request, reply, conn, append(opts[:len(opts):len(opts)], grpc.WaitForReady(false))...)
+}
+
+func ping(ctx context.Context, client *clientv3.Client) error {
+	// Without a leader, this waits for the election.
+	_, err := client.Get(ctx, "ping")
+	switch {
+	case err == nil, errors.Is(err, rpctypes.ErrPermissionDenied): // a user may be confined to its namespace
+		return nil
+	case errors.As(err, new(rpctypes.EtcdError)):
+		return err
+	default:
+		return fmt.Errorf("no answer; is there a quorum, and does the URL agree with the server about TLS? %w", err)
+	}
 }

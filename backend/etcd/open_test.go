@@ -1,6 +1,7 @@
 package etcd_test
 
 import (
+	"strings"
 	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -29,6 +30,7 @@ func TestOpenNamesWhatIsWrongWithTheServer(t *testing.T) {
 	requireUser(t, connect(t, clientv3.Config{Endpoints: []string{plain}}), "dedup:")
 
 	storetest.Open(t, "etcd://app:p%40ss@"+dead+","+plain) // one endpoint is enough
+	storetest.Open(t, "etcd+tls://"+strings.Replace(secure, "127.0.0.1", "localhost", 1)+"?tls_server_name=127.0.0.1&"+certs.TrustParam()+"&"+certs.IdentityParams())
 	storetest.OpenFails(t, dedup.ErrUnavailable, map[string]string{
 		"etcd://app:SECRET@" + dead:                           "connection refused",
 		"etcd://app:SECRET@" + plain:                          "invalid user ID or password",

@@ -1,70 +1,110 @@
 package zk
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
+	"encoding/binary"
+	"errors"
+	"io"
 	"net"
+	"os"
 	"time"
 
 	"github.com/dedup/dedup/backend/internal/reach"
 )
 
-// A dialer makes the client's connections, which it uses one at a time.
+// A server first gets minPatience to connect and to greet, and more if that was
+// too little. The client would give a frozen one half a minute, while others are healthy.
+const (
+	minPatience = time.Second
+	maxPatience = 4 * time.Second
+)
+
+// A dialer makes the client's connections, which it asks for one at a time.
 type dialer struct {
-	config       *tls.Config
-	open         context.Context
-	hangUp       context.CancelFunc // closes the connection, and refuses more
-	dropPrevious context.CancelFunc
+	config   *tls.Config
+	open     context.Context
+	hangUp   context.CancelFunc // closes the connection, and refuses more
+	patience time.Duration
 }
 
 func newDialer(config *tls.Config) *dialer {
-	d := &dialer{config: config, dropPrevious: func() {}}
+	d := &dialer{config: config, patience: minPatience}
 	d.open, d.hangUp = context.WithCancel(context.Background())
 	return d
 }
 
 func (d *dialer) dial(_, addr string, _ time.Duration) (net.Conn, error) {
-	d.dropPrevious() // the client leaves it open when its session has expired
-	dialing, cancel := context.WithTimeout(d.open, sessionTimeout*2/3)
+	ctx, cancel := context.WithTimeout(d.open, d.patience)
 	defer cancel()
-	conn, err := reach.Dial(dialing, addr, d.config)
+	conn, err := reach.Dial(ctx, addr, d.config)
 	if err != nil {
+		d.learn(err)
 		return nil, err
 	}
-	var inUse context.Context
-	inUse, d.dropPrevious = context.WithCancel(d.open)
-	context.AfterFunc(inUse, func() { _ = conn.Close() })
-	return &impatientConn{Conn: conn}, nil
+	return &sessionConn{Conn: conn, dialer: d, forget: context.AfterFunc(d.open, func() { _ = conn.Close() })}, nil
 }
 
-// An impatientConn shortens the wait for the server's greeting. The client would
-// give a frozen server ten times its usual patience, while others are healthy.
-type impatientConn struct {
-	net.Conn
-	greeted bool
-}
-
-func (c *impatientConn) SetReadDeadline(deadline time.Time) error {
-	if !c.greeted {
-		c.greeted, deadline = true, time.Now().Add(sessionTimeout*2/3)
+func (d *dialer) learn(err error) {
+	if err == nil {
+		d.patience = minPatience
+	} else if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded) {
+		d.patience = min(2*d.patience, maxPatience)
 	}
-	return c.Conn.SetReadDeadline(deadline)
 }
 
-// hosts takes the servers in turn, by name. The client's own list resolves them
-// once and for all, which misses a server that moves, and defeats TLS.
-type hosts struct {
-	addrs       []string
-	next, tried int
+// A sessionConn opens a new session, whatever the client asks for.
+//
+// Nothing here depends on the old one, and to resume it can fail for ever: after
+// a restore from backup, servers hang up on a client that has seen a later zxid.
+type sessionConn struct {
+	net.Conn
+	dialer  *dialer
+	forget  func() bool
+	replies io.Reader // nil until the server has greeted
 }
 
-func (h *hosts) Init(addrs []string) error { h.addrs = addrs; return nil }
-func (h *hosts) Len() int                  { return len(h.addrs) }
-func (h *hosts) Connected()                { h.tried = 0 }
+func (c *sessionConn) Write(request []byte) (int, error) {
+	if c.replies != nil {
+		return c.Conn.Write(request)
+	}
+	greeting, err := c.handshake(request)
+	if c.dialer.learn(err); err != nil {
+		return 0, err
+	}
+	c.replies = io.MultiReader(bytes.NewReader(greeting), c.Conn)
+	return len(request), nil
+}
 
-// Next asks for a pause after each round without a session.
-func (h *hosts) Next() (addr string, pause bool) {
-	addr, pause = h.addrs[h.next], h.tried > 0 && h.tried%len(h.addrs) == 0
-	h.next, h.tried = (h.next+1)%len(h.addrs), h.tried+1
-	return addr, pause
+func (c *sessionConn) Read(p []byte) (int, error) { return c.replies.Read(p) }
+
+func (c *sessionConn) Close() error {
+	c.forget()
+	return c.Conn.Close()
+}
+
+// handshake reads the whole greeting, of which the client would trust the size
+// and wait for the rest without a deadline.
+func (c *sessionConn) handshake(connect []byte) (greeting []byte, err error) {
+	// The size and the protocol come first, and the timeout lies in between.
+	const lastZxidAt, sessionAt, sizeSize, maxGreeting = 8, 20, 4, 1024
+	binary.BigEndian.PutUint64(connect[lastZxidAt:], 0)
+	binary.BigEndian.PutUint64(connect[sessionAt:], 0)
+	if err := c.SetDeadline(time.Now().Add(c.dialer.patience)); err != nil {
+		return nil, err
+	}
+	if _, err := c.Conn.Write(connect); err != nil {
+		return nil, err
+	}
+	greeting = make([]byte, sizeSize+maxGreeting)
+	if _, err := io.ReadFull(c.Conn, greeting[:sizeSize]); err != nil {
+		return nil, err
+	}
+	size := binary.BigEndian.Uint32(greeting)
+	if size > maxGreeting {
+		return nil, errors.New("the server is not ZooKeeper")
+	}
+	_, err = io.ReadFull(c.Conn, greeting[sizeSize:sizeSize+size])
+	return greeting[:sizeSize+size], errors.Join(err, c.SetDeadline(time.Time{}))
 }

@@ -5,12 +5,14 @@ import (
 	"encoding/binary"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	gozk "github.com/go-zookeeper/zk"
 
 	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/zk"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testserver"
 )
@@ -62,32 +64,87 @@ func TestLateWriteSparesARecreatedNode(t *testing.T) {
 	}
 }
 
-func TestSurvivesSessionExpiry(t *testing.T) {
-	t.Parallel()
-	ctx, addr := t.Context(), startOne(t)
-	proxy := testserver.NewProxy(t, addr)
-	sessions, greeted := make(chan uint64, 100), sync.Map{}
-	proxy.FilterReplies(func(c *testserver.Conn, chunk []byte) []byte {
-		if _, again := greeted.LoadOrStore(c, true); !again {
-			sessions <- binary.BigEndian.Uint64(chunk[12:]) // 0 means expired
-		}
-		return chunk
-	})
-	store := storetest.OpenStore(t, "zk://app:secret@"+proxy.Addr)
-	must(t, errOf(store.Create(ctx, "k", []byte("v"), time.Hour)))
-	<-sessions
-
-	proxy.FilterRequests(func(c *testserver.Conn, _ []byte) []byte { c.Cut(); return nil })
-	time.Sleep(8 * time.Second)
-	proxy.FilterRequests(nil)
-	testserver.Eventually(t, "a new session", func() error {
-		current, err := store.Get(ctx, "k")
+// keeps waits until store answers, which must be with the record that it had.
+func keeps(t *testing.T, store backend.Store) {
+	t.Helper()
+	testserver.Eventually(t, "the store to recover", func() error {
+		current, err := store.Get(t.Context(), "k")
 		if (err == nil && string(current) != "v") || errors.Is(err, gozk.ErrNoAuth) {
 			t.Fatalf("Get = %q, %v", current, err)
 		}
 		return err
 	})
-	if <-sessions != 0 {
+}
+
+func cut(c *testserver.Conn, _ []byte) []byte {
+	c.Cut()
+	return nil
+}
+
+func TestSurvivesSessionExpiry(t *testing.T) {
+	t.Parallel()
+	proxy := testserver.NewProxy(t, startOne(t))
+	conn := connect(t, proxy.Addr)
+	borrowed := zk.New(conn, zk.Options{Root: "/borrowed"})
+	defer borrowed.Close()
+	stores := []backend.Store{borrowed, storetest.OpenStore(t, "zk://app:secret@"+proxy.Addr)}
+	for _, store := range stores {
+		must(t, errOf(store.Create(t.Context(), "k", []byte("v"), time.Hour)))
+	}
+	session := conn.SessionID()
+
+	proxy.FilterRequests(cut)
+	time.Sleep(13 * time.Second)
+	proxy.FilterRequests(nil)
+	for _, store := range stores {
+		keeps(t, store)
+	}
+	if conn.SessionID() == session {
 		t.Error("the session did not expire")
+	}
+}
+
+func TestReconnects(t *testing.T) {
+	t.Parallel()
+	addr := startOne(t)
+	for name, meddle := range map[string]testserver.Filter{
+		// This is how it looks to a client when the servers are restored from a backup.
+		"after it has seen a zxid that the server has not": func(_ *testserver.Conn, chunk []byte) []byte {
+			const zxidAt = 8
+			if int(binary.BigEndian.Uint32(chunk)) == len(chunk)-4 {
+				chunk[zxidAt] = 0x7f
+			}
+			return chunk
+		},
+		"after a greeting that stops halfway":   greeting([]byte{0, 0, 0, 36, 0}),
+		"after another kind of server answered": greeting([]byte("HTTP/1.1 400 Bad Request\r\n")),
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			proxy := testserver.NewProxy(t, addr)
+			store := storetest.OpenStore(t, "zk://"+proxy.Addr)
+			must(t, errOf(store.Create(t.Context(), "k", []byte("v"), time.Hour)))
+			proxy.FilterReplies(meddle)
+			_, _ = store.Get(t.Context(), "k") // may end either way
+			proxy.FilterRequests(cut)
+			_, _ = store.Get(t.Context(), "k")
+			proxy.FilterRequests(nil)
+			keeps(t, store)
+		})
+	}
+}
+
+// greeting replaces the next greeting, and all that follows on its connection.
+func greeting(with []byte) testserver.Filter {
+	const greetingSize = 4 + 36
+	var victim atomic.Pointer[testserver.Conn]
+	return func(c *testserver.Conn, chunk []byte) []byte {
+		if (len(chunk) == greetingSize || len(chunk) == greetingSize+1) && victim.CompareAndSwap(nil, c) {
+			return with
+		}
+		if c == victim.Load() {
+			return nil
+		}
+		return chunk
 	}
 }

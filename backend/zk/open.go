@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"path"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -22,6 +24,8 @@ import (
 // leaves a silent server: after two thirds of it.
 const sessionTimeout = 4500 * time.Millisecond
 
+var errBadPath = fmt.Errorf("%w: the URL's path is not a ZooKeeper path", backend.ErrInvalid)
+
 func init() {
 	backend.Register("zk", open)
 	backend.Register("zk+tls", open, tlsparams.Names...)
@@ -35,6 +39,9 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	if (u.Username == "") != (u.Password == "") || strings.Contains(u.Username, ":") {
 		return nil, fmt.Errorf("%w: %s:// needs both a user, with no colon in it, and a password, or neither", backend.ErrInvalid, u.Scheme)
 	}
+	if u.Path != "" && path.Clean("/"+u.Path) != "/"+u.Path {
+		return nil, errBadPath
+	}
 	var config *tls.Config
 	if u.Scheme == "zk+tls" {
 		if config, err = tlsparams.Config(u.Params); err != nil {
@@ -47,7 +54,7 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	case err == nil:
 		return s, nil
 	case errors.Is(err, gozk.ErrInvalidPath):
-		return nil, fmt.Errorf("%w: the URL's path is not a ZooKeeper path", backend.ErrInvalid)
+		return nil, errBadPath
 	case errors.Is(err, gozk.ErrNoAuth):
 		// Any password is accepted, as another identity.
 		err = fmt.Errorf("the ACL refuses these credentials: %w", err)
@@ -91,6 +98,9 @@ func (s *Store) signIn(ctx context.Context, u *backend.URL) error {
 	_, err := call(ctx, s, func() (_ int64, err error) {
 		if u.Username != "" {
 			err = s.tree.conn.AddAuth("digest", []byte(u.Username+":"+u.Password))
+			if err == nil {
+				err = s.tree.checkRootIsPrivate()
+			}
 		}
 		if err == nil {
 			_, err = s.tree.now()
@@ -100,5 +110,18 @@ func (s *Store) signIn(ctx context.Context, u *backend.URL) error {
 		}
 		return 0, err
 	})
+	return err
+}
+
+// Under an open root any password would pass, and a mistyped one would create
+// shards that nobody else can use.
+func (t tree) checkRootIsPrivate() error {
+	acl, _, err := t.conn.GetACL(t.root)
+	if errors.Is(err, gozk.ErrNoNode) {
+		return nil
+	}
+	if slices.ContainsFunc(acl, func(entry gozk.ACL) bool { return entry.Scheme == "world" && entry.Perms&gozk.PermCreate != 0 }) {
+		return fmt.Errorf("%w: the root is open to anyone; with credentials, use a new root or one with an ACL", backend.ErrInvalid)
+	}
 	return err
 }

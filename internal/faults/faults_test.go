@@ -24,6 +24,7 @@ import (
 
 var (
 	long = flag.Bool("long", false, "inject 50 faults and check 100,000 calls on each deployment, and try Redis without min_replicas too")
+	only = flag.String("on", "", "the one deployment to run on")
 	seed = flag.Uint64("seed", 1, "decides the faults, and each worker's choice of calls")
 )
 
@@ -31,7 +32,7 @@ const (
 	clients          = 4
 	workersPerClient = 4
 	workers          = clients * workersPerClient
-	pace             = 20 * time.Millisecond // between one worker's calls
+	pace             = 10 * time.Millisecond // between one worker's calls
 )
 
 func TestMain(m *testing.M) {
@@ -87,16 +88,20 @@ func TestUnderFaults(t *testing.T) {
 	if *long {
 		rounds, minAnswers = 10, 100_000
 	}
+	if !slices.ContainsFunc(deployments, func(d deployment) bool { return *only == "" || *only == d.name }) {
+		t.Fatalf("there is no deployment %q; docs/faults.md lists them", *only)
+	}
 	for _, d := range deployments {
-		if d.lossy && !*long {
+		if (d.lossy && !*long) || (*only != "" && *only != d.name) {
 			continue
 		}
 		t.Run(d.name, func(t *testing.T) {
 			t.Parallel()
 			w, rounds := run(t, d, rounds, minAnswers)
 			answered, failed, bad := w.answered.Load(), w.failed.Load(), violations(w.history)
-			t.Logf("RESULT seed %d: %d faults, %d calls answered, %d unavailable, %d keys violated", *seed, rounds*len(faults), answered, failed, len(bad))
-			if answered < minAnswers || answered < failed {
+			t.Logf("RESULT seed %d: %d faults, %d calls answered (%d during faults), %d unavailable, %d keys violated",
+				*seed, rounds*len(faults), answered, w.duringFaults, failed, len(bad))
+			if answered < minAnswers || w.duringFaults < max(minAnswers/10, failed) {
 				t.Error("too few calls succeeded for the run to show anything")
 			}
 			if len(bad) > 0 {
@@ -137,13 +142,13 @@ func run(t *testing.T, d deployment, minRounds int, minAnswers int64) (w *worklo
 	for i, g := range guards {
 		holder := worker{workload: w, id: workers + i, g: g}
 		wg.Go(func() {
-			for ; !stop.Load(); time.Sleep(5 * pace) {
+			for ; !stop.Load(); time.Sleep(10 * pace) {
 				holder.keepAlive("kept-alive")
 			}
 		})
 	}
 
-	n := nemesis{t, cluster, network, rand.New(rand.NewPCG(*seed, workers))}
+	n := nemesis{t, cluster, network, rand.New(rand.NewPCG(*seed, workers)), w}
 	for ; rounds < minRounds || (w.answered.Load() < minAnswers && rounds < 3*minRounds); rounds++ {
 		n.round(func() {
 			for _, g := range guards {

@@ -27,10 +27,12 @@ const (
 	mayWin   happening = "unknown"   // a write with no answer: it may land at any later time
 	recorded happening = "recorded"  // left open if the recording was not confirmed
 	released happening = "released"  // after failed work; always left open
-	inFlight happening = "in flight" // a Do's answer
+	inFlight happening = "in flight" // a Do's answer, or Inspect's
 	replayed happening = "replayed"  // a Do's answer
 	spent    happening = "may spend" // a Consume with no answer
 	vanished happening = "vanished"  // an issued token, or the claim of running work
+	seenFree happening = "seen absent"
+	seenDone happening = "seen done"
 	wonBrief happening = "won briefly"
 )
 
@@ -58,6 +60,10 @@ func step(s keyState, e event) (ok bool, next keyState) {
 		return !s.done && (s.taken || s.haunted), s
 	case replayed:
 		return s.done && s.id == e.id, s
+	case seenFree:
+		return !s.taken, s
+	case seenDone:
+		return s.done, s
 	case mayWin:
 		next.haunted = true
 		return true, next
@@ -136,6 +142,9 @@ func TestModel(t *testing.T) {
 		"a result went back to running":     {false, []entry{is(won, 1), is(recorded, 1), is(inFlight, 0)}},
 		"a failed run was replayed":         {false, []entry{is(won, 1), may(released, 1), is(replayed, 1)}},
 		"another run was replayed":          {false, []entry{is(won, 1), is(recorded, 1), is(replayed, 2)}},
+		"reads in order":                    {true, []entry{is(seenFree, 0), is(won, 1), is(inFlight, 0), is(recorded, 1), is(seenDone, 0)}},
+		"a stale read":                      {false, []entry{is(won, 1), is(seenFree, 0)}},
+		"done before it was":                {false, []entry{is(won, 1), is(seenDone, 0), is(recorded, 1)}},
 		"brief locks in turn":               {true, []entry{brief(1, 10), brief(10, 20)}},
 		"a brief lock expired early":        {false, []entry{brief(1, 10), brief(9, 20)}},
 	} {

@@ -10,10 +10,11 @@ import (
 
 // A nemesis does one thing at a time to a cluster.
 type nemesis struct {
-	t       *testing.T
-	cluster *testserver.Cluster
-	network *testserver.Network
-	random  *rand.Rand
+	t        *testing.T
+	cluster  *testserver.Cluster
+	network  *testserver.Network
+	random   *rand.Rand
+	workload *workload
 }
 
 // A fault begins, and returns how to end it.
@@ -73,13 +74,17 @@ func (n *nemesis) victim() *testserver.Server {
 func (n *nemesis) round(recovered func()) {
 	for _, i := range n.random.Perm(len(faults)) {
 		began, end := time.Now(), faults[i].begin(n)
+		before := n.workload.answered.Load()
 		// Some faults end before the cluster has elected a leader, and some after.
 		time.Sleep(time.Second + time.Duration(n.random.Int64N(int64(4*time.Second))))
+		during := n.workload.answered.Load() - before
+		n.workload.duringFaults += during
 		end()
 		ended := time.Now()
 		n.cluster.AwaitHealthy()
 		recovered()
-		n.t.Logf("%-18s for %.1f s; all clients worked %.1f s later", faults[i].name, ended.Sub(began).Seconds(), time.Since(ended).Seconds())
+		n.t.Logf("%-18s for %.1f s with %d answers; all clients worked %.1f s later",
+			faults[i].name, ended.Sub(began).Seconds(), during, time.Since(ended).Seconds())
 		time.Sleep(time.Second)
 	}
 }

@@ -34,6 +34,7 @@ type workload struct {
 	issued              sync.Map     // key → token
 
 	answered, failed atomic.Int64
+	duringFaults     int64 // of those answered
 
 	mu      sync.Mutex
 	history []porcupine.Operation
@@ -87,9 +88,11 @@ func (w worker) nextKey(kind string, calls *atomic.Int64) string {
 
 func (w worker) callOnce() {
 	switch dice := w.random.IntN(20); {
-	case dice < 6:
+	case dice < 3:
+		w.inspect(keyName("do", w.jobs.Load()/callsPerKey))
+	case dice < 8:
 		w.acquire(w.nextKey("lock", &w.locks))
-	case dice < 12:
+	case dice < 13:
 		w.consume(w.nextKey("token", &w.tokens))
 	case dice < 19:
 		w.do(w.nextKey("do", &w.jobs), w.random.IntN(5) == 0)
@@ -191,6 +194,17 @@ func (w worker) do(key string, fail bool) bool {
 		return w.noAnswer(event{key: key, what: mayWin}, call, err)
 	}
 	return true
+}
+
+func (w worker) inspect(key string) {
+	call := w.now()
+	status, err := w.g.Inspect(context.Background(), key)
+	if err != nil {
+		w.noAnswer(event{key: key}, call, err)
+		return
+	}
+	seen := map[dedup.Status]happening{dedup.StatusAbsent: seenFree, dedup.StatusRunning: inFlight, dedup.StatusDone: seenDone}
+	w.answer(event{key: key, what: seen[status]}, call)
 }
 
 // revisit calls on this worker's share of all keys once more, until each has

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"math"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -35,10 +36,16 @@ func NoQuorum(t *testing.T, cluster *testserver.Cluster, url string) {
 	var heaps []int64
 	for range 3 {
 		calls := impatientCalls(t, g, 5*time.Second)
-		heaps = append(heaps, LiveHeap())
-		extra := runtime.NumGoroutine() - goroutines
-		t.Logf("after %d more calls: %d more goroutines, %d KiB of heap", calls, extra, heaps[len(heaps)-1]>>10)
-		if extra > maxGoroutines || heaps[len(heaps)-1]-heaps[0] > maxGrowth {
+		// On a busy machine one sample also has what is cancelled and only needs a
+		// CPU to end, and what was allocated while the collector ran.
+		heap, extra := int64(math.MaxInt64), math.MaxInt
+		for range 4 {
+			heap, extra = min(heap, LiveHeap()), min(extra, runtime.NumGoroutine()-goroutines)
+			time.Sleep(100 * time.Millisecond)
+		}
+		heaps = append(heaps, heap)
+		t.Logf("after %d more calls: %d more goroutines, %d KiB of heap", calls, extra, heap>>10)
+		if extra > maxGoroutines || heap-heaps[0] > maxGrowth {
 			t.Error("that is not bounded")
 		}
 	}

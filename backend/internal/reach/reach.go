@@ -13,21 +13,27 @@ import (
 // Any returns nil as soon as one address accepts a connection, with TLS unless
 // config is nil. Otherwise it returns the reason for each.
 func Any(ctx context.Context, addrs []string, config *tls.Config) error {
+	_, err := First(ctx, len(addrs), func(ctx context.Context, i int) error { return try(ctx, addrs[i], config) })
+	return err
+}
+
+// First asks n servers at once, and returns the first that succeeds, or all their errors.
+func First(ctx context.Context, n int, ask func(ctx context.Context, i int) error) (int, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	results := make(chan error, len(addrs))
-	for _, addr := range addrs {
-		go func() { results <- try(ctx, addr, config) }()
+	answered, reasons := make(chan int, n), make([]error, n)
+	for i := range n {
+		go func() {
+			reasons[i] = ask(ctx, i)
+			answered <- i
+		}()
 	}
-	var reasons []error
-	for range addrs {
-		err := <-results
-		if err == nil {
-			return nil
+	for range n {
+		if i := <-answered; reasons[i] == nil {
+			return i, nil
 		}
-		reasons = append(reasons, err)
 	}
-	return errors.Join(reasons...)
+	return 0, errors.Join(reasons...)
 }
 
 // Dial connects to addr, with TLS unless config is nil.
