@@ -4,7 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"math"
+	"fmt"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -19,36 +19,37 @@ import (
 // that they pile up nothing, and that the same Guard works again afterwards.
 // It measures the whole process, so its test must not be parallel.
 func NoQuorum(t *testing.T, cluster *testserver.Cluster, url string) {
-	const (
-		// Up to 1,024 abandoned claims, at two goroutines each, and what the client holds.
-		maxGoroutines = 3500
-		maxGrowth     = 16 << 20
-	)
 	g := New(t, OpenStore(t, url), dedup.WithTimeout(timeout))
 	Recovers(t, g)
-	goroutines := runtime.NumGoroutine()
+	baseGoroutines, baseHeap := runtime.NumGoroutine(), LiveHeap()
+	within := func(maxGoroutines int, maxHeap int64) error {
+		if goroutines, heap := runtime.NumGoroutine()-baseGoroutines, LiveHeap()-baseHeap; goroutines > maxGoroutines || heap > maxHeap {
+			return fmt.Errorf("%d more goroutines and %d KiB more heap", goroutines, heap>>10)
+		}
+		return nil
+	}
 
 	// One server refuses connections, one is silent, and one is alone.
 	dead, frozen := cluster.Servers[0], cluster.Servers[1]
 	dead.Kill()
 	frozen.Freeze()
 	failsClosed(t, g)
-	var heaps []int64
 	for range 3 {
 		calls := impatientCalls(t, g, 5*time.Second)
-		// On a busy machine one sample also has what is cancelled and only needs a
-		// CPU to end, and what was allocated while the collector ran.
-		heap, extra := int64(math.MaxInt64), math.MaxInt
+		// On a busy machine a first look also sees what is cancelled, and only needs a CPU to end.
+		var err error
 		for range 4 {
-			heap, extra = min(heap, LiveHeap()), min(extra, runtime.NumGoroutine()-goroutines)
+			// Up to 1,024 abandoned claims, at two goroutines each, and what the client holds.
+			if err = within(3500, 96<<20); err == nil {
+				break
+			}
 			time.Sleep(100 * time.Millisecond)
 		}
-		heaps = append(heaps, heap)
-		t.Logf("after %d more calls: %d more goroutines, %d KiB of heap", calls, extra, heap>>10)
-		if extra > maxGoroutines || heap-heaps[0] > maxGrowth {
-			t.Error("that is not bounded")
+		if err != nil {
+			t.Errorf("after %d more calls: %v", calls, err)
 		}
 	}
+	testserver.Eventually(t, "the calls to leave nothing behind", func() error { return within(600, 8<<20) })
 	failsClosed(t, g)
 
 	dead.Start()
