@@ -1,5 +1,7 @@
-// Package zk is a store on a stock ZooKeeper, 3.5 or later. It keeps every
-// acknowledged write for as long as a majority of the servers keep their disks.
+// Package zk is a store on a stock ZooKeeper.
+//
+// It is not yet proved on an ensemble. In one fault run on ZooKeeper 3.8.0, a
+// client did not see records that others saw, and the cause is not known.
 //
 // Records expire by the leader's wall clock. If that steps forward, or a new
 // leader's is ahead, they expire early. ZooKeeper deletes nothing by itself, so

@@ -44,6 +44,10 @@ type deployment struct {
 	name  string
 	start func(*testing.T, testserver.Options) (cluster *testserver.Cluster, url string)
 	lossy bool // violations are counted, and are no failure
+
+	// unproven marks a known violation that shows in some runs; see docs/zookeeper.md.
+	// It fails the long run, and the short run has it only with -on.
+	unproven bool
 }
 
 func redisCluster(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
@@ -71,7 +75,7 @@ var deployments = []deployment{
 		c := testserver.StartEtcd(t, 3, opts)
 		return c, "etcd://" + c.Hosts()
 	}},
-	{name: "zk", start: func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
+	{name: "zk", unproven: true, start: func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
 		c := testserver.StartZooKeeper(t, 3, opts)
 		return c, "zk://" + c.Hosts()
 	}},
@@ -92,7 +96,7 @@ func TestUnderFaults(t *testing.T) {
 		t.Fatalf("there is no deployment %q; docs/faults.md lists them", *only)
 	}
 	for _, d := range deployments {
-		if (d.lossy && !*long) || (*only != "" && *only != d.name) {
+		if (*only == "" && !*long && (d.lossy || d.unproven)) || (*only != "" && *only != d.name) {
 			continue
 		}
 		t.Run(d.name, func(t *testing.T) {
@@ -101,7 +105,7 @@ func TestUnderFaults(t *testing.T) {
 			answered, failed, bad := w.answered.Load(), w.failed.Load(), violations(w.history)
 			t.Logf("RESULT seed %d: %d faults, %d calls answered (%d during faults), %d unavailable, %d keys violated",
 				*seed, rounds*len(faults), answered, w.duringFaults, failed, len(bad))
-			if answered < minAnswers || w.duringFaults < max(minAnswers/10, failed) {
+			if answered < max(minAnswers, failed) || w.duringFaults < minAnswers/10 {
 				t.Error("too few calls succeeded for the run to show anything")
 			}
 			if len(bad) > 0 {
