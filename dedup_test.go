@@ -16,14 +16,12 @@ import (
 	"github.com/dedup/dedup/internal/storetest"
 )
 
-const wellFormedToken = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAPo"
-
 // keyedCalls returns a call of each method that takes a key or a subject.
 func keyedCalls(ctx context.Context, g *dedup.Guard, key string) map[string]func() error {
 	return map[string]func() error{
 		"Acquire":    func() error { return errOf(g.Acquire(ctx, key)) },
 		"Issue":      func() error { return errOf(g.Issue(ctx, key)) },
-		"Consume":    func() error { return g.Consume(ctx, key, wellFormedToken) },
+		"Consume":    func() error { return g.Consume(ctx, key, storetest.WellFormedToken) },
 		"Once":       func() error { return errOf(g.Once(ctx, key, takes(0, errWork))) },
 		"Inspect":    func() error { return errOf(g.Inspect(ctx, key)) },
 		"Forget":     func() error { return g.Forget(ctx, key) },

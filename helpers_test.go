@@ -154,9 +154,7 @@ func pass(d time.Duration) {
 	synctest.Wait()
 }
 
-func errOf[T any](_ T, err error) error { return err }
-
-func nothing(context.Context) error { return nil }
+var errOf, nothing = storetest.ErrOf, storetest.Nothing
 
 func returns[T any](value T) func(context.Context) (T, error) {
 	return func(context.Context) (T, error) { return value, nil }

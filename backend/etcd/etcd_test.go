@@ -26,7 +26,7 @@ func TestMain(m *testing.M) { storetest.Main(m) }
 // lease is shared, half a second until etcd looks, and the time to revoke it.
 const slack = 3500 * time.Millisecond
 
-var must = storetest.Must
+var must, errOf = storetest.Must, storetest.ErrOf
 
 // startOne starts a single member, and returns its URL and a plain client.
 func startOne(t *testing.T, flags ...string) (url string, client *clientv3.Client) {
@@ -41,8 +41,6 @@ func connect(t *testing.T, config clientv3.Config) *clientv3.Client {
 	t.Cleanup(func() { _ = client.Close() })
 	return client
 }
-
-func errOf[T any](_ T, err error) error { return err }
 
 // requireUser confines the user app to keys that start with prefix.
 func requireUser(t *testing.T, admin *clientv3.Client, prefix string) {

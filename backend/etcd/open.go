@@ -35,11 +35,9 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	if (u.Username == "") != (u.Password == "") {
 		return nil, fmt.Errorf("%w: %s:// needs both a user and a password, or neither", backend.ErrInvalid, u.Scheme)
 	}
-	var config *tls.Config
-	if u.Scheme == "etcd+tls" {
-		if config, err = tlsparams.Config(u.Params); err != nil {
-			return nil, err
-		}
+	config, err := tlsparams.Config(u)
+	if err != nil {
+		return nil, err
 	}
 
 	s := &Store{owned: true}

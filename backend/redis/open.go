@@ -75,10 +75,8 @@ func clientOptions(u *backend.URL) (*goredis.UniversalOptions, error) {
 	if opts.PoolSize, err = countParam(u, "pool_size"); err != nil {
 		return nil, err
 	}
-	if strings.HasPrefix(u.Scheme, "rediss") {
-		if opts.TLSConfig, err = tlsparams.Config(u.Params); err != nil {
-			return nil, err
-		}
+	if opts.TLSConfig, err = tlsparams.Config(u); err != nil {
+		return nil, err
 	}
 	return opts, nil
 }

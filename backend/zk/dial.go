@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/dedup/dedup/backend/internal/reach"
@@ -27,6 +28,7 @@ type dialer struct {
 	open     context.Context
 	hangUp   context.CancelFunc // closes the connection, and refuses more
 	patience time.Duration
+	current  atomic.Pointer[sessionConn]
 }
 
 func newDialer(config *tls.Config) *dialer {
@@ -43,8 +45,13 @@ func (d *dialer) dial(_, addr string, _ time.Duration) (net.Conn, error) {
 		d.learn(err)
 		return nil, err
 	}
-	return &sessionConn{Conn: conn, dialer: d, forget: context.AfterFunc(d.open, func() { _ = conn.Close() })}, nil
+	c := &sessionConn{Conn: conn, dialer: d, forget: context.AfterFunc(d.open, func() { _ = conn.Close() })}
+	d.current.Store(c)
+	return c, nil
 }
+
+// drop closes the connection, upon which the client dials the next server.
+func (d *dialer) drop() { _ = d.current.Load().Close() }
 
 func (d *dialer) learn(err error) {
 	if err == nil {

@@ -42,11 +42,9 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	if u.Path != "" && path.Clean("/"+u.Path) != "/"+u.Path {
 		return nil, errBadPath
 	}
-	var config *tls.Config
-	if u.Scheme == "zk+tls" {
-		if config, err = tlsparams.Config(u.Params); err != nil {
-			return nil, err
-		}
+	config, err := tlsparams.Config(u)
+	if err != nil {
+		return nil, err
 	}
 
 	s, err := connect(ctx, u, addrs, config)
@@ -79,6 +77,9 @@ func connect(ctx context.Context, u *backend.URL, addrs []string, config *tls.Co
 		opts.ACL = gozk.AuthACL(gozk.PermAll)
 	}
 	s := New(conn, opts)
+	if len(addrs) > 1 {
+		s.moveOn = d.drop
+	}
 	s.disconnect = sync.OnceFunc(func() {
 		d.hangUp() // first, or Close would wait for a server that may be gone
 		conn.Close()

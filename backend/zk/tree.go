@@ -31,38 +31,18 @@ func (t tree) pathOf(key string) string {
 	return t.shardPath(int(crc32.ChecksumIEEE([]byte(key))%shardCount)) + "/" + key
 }
 
+func (t tree) clockPath() string { return path.Join(t.root, "clock") }
+
 // now writes to the clock node, and returns the leader's time in milliseconds.
 func (t tree) now() (int64, error) {
-	clock := path.Join(t.root, "clock")
-	stat, err := t.conn.Set(clock, nil, -1)
+	stat, err := t.conn.Set(t.clockPath(), nil, -1)
 	if errors.Is(err, gozk.ErrNoNode) {
-		return 0, t.makePath(clock)
+		return 0, t.makePath(t.clockPath())
 	}
 	if err != nil {
 		return 0, err
 	}
 	return stat.Mtime, nil
-}
-
-// load returns the live record, or nil.
-func (t tree) load(path string) (*node, error) {
-	// A read can be stale, even after a Sync, but not after a write in the same session.
-	session := t.conn.SessionID()
-	now, err := t.now()
-	if err != nil {
-		return nil, err
-	}
-	n, err := t.read(path)
-	switch {
-	case err != nil:
-		return nil, err
-	case session == 0 || t.conn.SessionID() != session:
-		return nil, errChanged
-	case n != nil && n.expired(now):
-		// Left standing, it could be revived by a Swap that loaded it just in time.
-		return nil, t.remove(n)
-	}
-	return n, nil
 }
 
 // read returns the node as this server knows it, which may be stale or expired.
@@ -106,10 +86,14 @@ func (t tree) remove(nodes ...*node) error {
 
 func (t tree) conditionally(ops ...any) error {
 	_, err := t.conn.Multi(ops...)
-	if errors.Is(err, gozk.ErrNoNode) || errors.Is(err, gozk.ErrBadVersion) {
+	if conditionFailed(err) {
 		return errChanged
 	}
 	return err
+}
+
+func conditionFailed(err error) bool {
+	return errors.Is(err, gozk.ErrNoNode) || errors.Is(err, gozk.ErrBadVersion)
 }
 
 // makePath creates an empty node, or else its first missing ancestor, and

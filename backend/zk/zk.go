@@ -1,7 +1,8 @@
 // Package zk is a store on a stock ZooKeeper.
 //
-// It is not yet proved on an ensemble. In one fault run on ZooKeeper 3.8.0, a
-// client did not see records that others saw, and the cause is not known.
+// On an ensemble, run ZooKeeper 3.9.4 or later. Earlier servers can lose writes
+// while they catch up with a leader. The store sees through a follower that has,
+// but if that follower is then elected, the records are gone.
 //
 // Records expire by the leader's wall clock. If that steps forward, or a new
 // leader's is ahead, they expire early. ZooKeeper deletes nothing by itself, so
@@ -18,7 +19,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"path"
+	"sync/atomic"
 	"time"
 
 	gozk "github.com/go-zookeeper/zk"
@@ -51,6 +54,8 @@ type Store struct {
 	close      context.CancelFunc
 	swept      chan struct{} // closed when the sweeper has ended
 	disconnect func()        // nil on a borrowed connection
+	moveOn     func()        // to another server; nil if there is none, or the connection is borrowed
+	left       atomic.Int64  // the last session that moveOn ended
 }
 
 // New returns a store on the caller's connection, which it never closes. Close
@@ -191,7 +196,17 @@ func call[T any](ctx context.Context, s *Store, try func() (T, error)) (zero T, 
 		return zero, ctx.Err()
 	}
 	if err != nil {
+		s.leaveIfDiverged(ctx, err)
 		return zero, fmt.Errorf("under %s: %w", s.tree.root, err)
 	}
 	return result, nil
+}
+
+// leaveIfDiverged warns as well, since a retry on the next server hides the error.
+func (s *Store) leaveIfDiverged(ctx context.Context, err error) {
+	diverged, ok := errors.AsType[*divergedError](err)
+	if ok && s.moveOn != nil && s.left.Swap(diverged.session) != diverged.session {
+		slog.WarnContext(ctx, "dedup: leaving a ZooKeeper server", "error", err)
+		s.moveOn()
+	}
 }

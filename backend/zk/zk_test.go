@@ -24,9 +24,7 @@ func TestMain(m *testing.M) { storetest.Main(m) }
 // slack is for the rounding of the leader's clock.
 const slack = 10 * time.Millisecond
 
-var must = storetest.Must
-
-func errOf[T any](_ T, err error) error { return err }
+var must, errOf = storetest.Must, storetest.ErrOf
 
 func startOne(t *testing.T) (addr string) {
 	return testserver.StartZooKeeper(t, 1, testserver.Options{}).Hosts()

@@ -16,8 +16,6 @@ import (
 // timeout is that of the Guards that are put through an outage.
 const timeout = time.Second
 
-func nothing(context.Context) error { return nil }
-
 // Outages checks that all calls fail closed while server is frozen or down, and
 // that the same Guard works again afterwards.
 func Outages(t *testing.T, server *testserver.Server, store backend.Store) {
@@ -45,27 +43,25 @@ func Outages(t *testing.T, server *testserver.Server, store backend.Store) {
 func Recovers(t *testing.T, g *dedup.Guard) {
 	t.Helper()
 	testserver.Eventually(t, "the Guard to recover", func() error {
-		_, err := g.Once(t.Context(), rand.Text(), nothing)
+		_, err := g.Once(t.Context(), rand.Text(), Nothing)
 		return err
 	})
 }
 
 func failsClosed(t *testing.T, g *dedup.Guard) {
 	t.Helper()
-	const wellFormedToken = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAPo"
 	// This is to tell a timeout from a hang, or from the client's own limit.
 	ctx, cancel := context.WithTimeout(t.Context(), timeout+3*time.Second)
 	defer cancel()
-	failure := func(_ any, err error) error { return err }
 	var wg sync.WaitGroup
 	for name, call := range map[string]func() error{
 		"Ping":       func() error { return g.Ping(ctx) },
-		"Acquire":    func() error { return failure(g.Acquire(ctx, rand.Text())) },
-		"Issue":      func() error { return failure(g.Issue(ctx, "user")) },
-		"Consume":    func() error { return g.Consume(ctx, "user", wellFormedToken) },
-		"Once":       func() error { return failure(g.Once(ctx, rand.Text(), nothing)) },
+		"Acquire":    func() error { return ErrOf(g.Acquire(ctx, rand.Text())) },
+		"Issue":      func() error { return ErrOf(g.Issue(ctx, "user")) },
+		"Consume":    func() error { return g.Consume(ctx, "user", WellFormedToken) },
+		"Once":       func() error { return ErrOf(g.Once(ctx, rand.Text(), Nothing)) },
 		"Transition": func() error { return g.Transition(ctx, rand.Text(), "", "new") },
-		"Inspect":    func() error { return failure(g.Inspect(ctx, "k")) },
+		"Inspect":    func() error { return ErrOf(g.Inspect(ctx, "k")) },
 		"Forget":     func() error { return g.Forget(ctx, "k") },
 	} {
 		wg.Go(func() {

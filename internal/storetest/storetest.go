@@ -34,6 +34,15 @@ func Must(t testing.TB, err error) {
 	}
 }
 
+// ErrOf drops the first of two results.
+func ErrOf(_ any, err error) error { return err }
+
+// Nothing is work that succeeds.
+func Nothing(context.Context) error { return nil }
+
+// WellFormedToken was never issued, which only the store can tell.
+const WellFormedToken = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAPo"
+
 // Config returns the conformance suite's configuration for a URL.
 func Config(url string, slack time.Duration) conformance.Config {
 	return conformance.Config{Slack: slack, Open: func(ctx context.Context) (backend.Store, error) { return backend.Open(ctx, url) }}

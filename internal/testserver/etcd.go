@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -14,10 +13,7 @@ import (
 // EtcdURL is like [RedisURL], with DEDUP_TEST_ETCD_URL.
 func EtcdURL(t testing.TB) string {
 	t.Helper()
-	if url := os.Getenv("DEDUP_TEST_ETCD_URL"); url != "" {
-		return url
-	}
-	return "etcd://" + StartEtcd(t, 1, Options{}).Hosts()
+	return givenOr("DEDUP_TEST_ETCD_URL", func() string { return "etcd://" + StartEtcd(t, 1, Options{}).Hosts() })
 }
 
 // StartEtcd starts a cluster. opts.Config holds flags.

@@ -31,6 +31,7 @@ type member struct {
 	signatures [][]byte
 	aliases    map[string]string // its own addresses, and what to tell peers instead
 	isolated   bool
+	misheard   [2]string // what its peers say, and what it hears instead
 }
 
 type caller struct {
@@ -85,7 +86,7 @@ func (m *member) front(port int) int {
 			c.Cut()
 			return nil
 		}
-		return chunk
+		return n.garble(c, chunk)
 	})
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -177,4 +178,13 @@ func (n *Network) loses(c *Conn) bool {
 	}
 	n.lost++
 	return true
+}
+
+func (n *Network) garble(c *Conn, reply []byte) []byte {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if m := n.peerOf(c); m != nil && m.misheard[0] != "" {
+		return bytes.ReplaceAll(reply, []byte(m.misheard[0]), []byte(m.misheard[1]))
+	}
+	return reply
 }

@@ -6,7 +6,6 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -19,10 +18,7 @@ import (
 // which it must keep to a namespace of its own: DEDUP_TEST_REDIS_URL, or a new server.
 func RedisURL(t testing.TB) string {
 	t.Helper()
-	if url := os.Getenv("DEDUP_TEST_REDIS_URL"); url != "" {
-		return url
-	}
-	return "redis://" + StartRedis(t, Options{}).Addr
+	return givenOr("DEDUP_TEST_REDIS_URL", func() string { return "redis://" + StartRedis(t, Options{}).Addr })
 }
 
 // A Redis is one Redis server or Sentinel.

@@ -90,6 +90,14 @@ func (s *Server) Isolate() { s.member.setIsolated(true) }
 // Rejoin undoes Isolate.
 func (s *Server) Rejoin() { s.member.setIsolated(false) }
 
+// Mishear changes what peers send to a server in a [Network], on connections that
+// it opened. A ZooKeeper follower then holds other data than its leader.
+func (s *Server) Mishear(said, heard string) {
+	s.member.network.mu.Lock()
+	defer s.member.network.mu.Unlock()
+	s.member.misheard = [2]string{said, heard}
+}
+
 // IsLeader reports whether the server says that it is the leader, or a primary.
 func (s *Server) IsLeader() bool { return s.leads() == nil }
 

@@ -39,6 +39,13 @@ var EveryURL = map[string]func(testing.TB) string{
 	"zk":     ZooKeeperURL,
 }
 
+func givenOr(variable string, start func() (url string)) string {
+	if url := os.Getenv(variable); url != "" {
+		return url
+	}
+	return start()
+}
+
 // Missing skips the test for want of something, or fails it where skips are not allowed.
 func Missing(t testing.TB, what string) {
 	t.Helper()

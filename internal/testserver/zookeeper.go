@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -24,10 +23,7 @@ const (
 // ZooKeeperURL is like [RedisURL], with DEDUP_TEST_ZK_URL.
 func ZooKeeperURL(t testing.TB) string {
 	t.Helper()
-	if url := os.Getenv("DEDUP_TEST_ZK_URL"); url != "" {
-		return url
-	}
-	return "zk://" + StartZooKeeper(t, 1, Options{}).Hosts()
+	return givenOr("DEDUP_TEST_ZK_URL", func() string { return "zk://" + StartZooKeeper(t, 1, Options{}).Hosts() })
 }
 
 // StartZooKeeper starts an ensemble. opts.Config holds lines of zoo.cfg.

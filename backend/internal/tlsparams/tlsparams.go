@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/internal/redact"
@@ -15,8 +16,13 @@ import (
 // Names lists the parameters that [Config] reads.
 var Names = []string{"tls_ca", "tls_cert", "tls_key", "tls_server_name"}
 
-// Config builds a client configuration. Without tls_ca it trusts the system's roots.
-func Config(params map[string]string) (*tls.Config, error) {
+// Config builds a client configuration, or returns nil for a scheme without TLS.
+// Without tls_ca it trusts the system's roots.
+func Config(u *backend.URL) (*tls.Config, error) {
+	if !strings.HasPrefix(u.Scheme, "rediss") && !strings.HasSuffix(u.Scheme, "+tls") {
+		return nil, nil
+	}
+	params := u.Params
 	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: params["tls_server_name"]}
 	pems := map[string][]byte{}
 	for _, name := range []string{"tls_ca", "tls_cert", "tls_key"} {
