@@ -1,8 +1,8 @@
 // Package zk is a store on a stock ZooKeeper.
 //
-// On an ensemble, run ZooKeeper 3.9.4 or later. Earlier servers can lose writes
-// while they catch up with a leader. The store sees through a follower that has,
-// but if that follower is then elected, the records are gone.
+// On an ensemble, set forceSnapshotSync=true in zoo.cfg. Without it, ZooKeeper 3.8.0
+// can lose writes on a server that catches up with a leader. The store sees through
+// such a follower, but if that is then elected, the records are gone.
 //
 // Records expire by the leader's wall clock. If that steps forward, or a new
 // leader's is ahead, they expire early. ZooKeeper deletes nothing by itself, so

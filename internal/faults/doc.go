@@ -2,6 +2,5 @@
 // replies get lost, servers die or freeze and the network splits, and check the
 // history of all calls for a second winner or a lost record.
 //
-// A plain run injects each kind of fault once, and leaves ZooKeeper out unless
-// it is given -on zk. `make faults` is the long run.
+// A plain run injects each kind of fault once. `make faults` is the long run.
 package faults

@@ -23,7 +23,7 @@ import (
 )
 
 var (
-	long = flag.Bool("long", false, "inject 50 faults and check 100,000 calls on each deployment, and try Redis without min_replicas too")
+	long = flag.Bool("long", false, "inject 50 faults and check 100,000 calls on each deployment, and try those that can lose writes too")
 	only = flag.String("on", "", "the one deployment to run on")
 	seed = flag.Uint64("seed", 1, "decides the faults, and each worker's choice of calls")
 )
@@ -40,14 +40,20 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
+type starter func(*testing.T, testserver.Options) (cluster *testserver.Cluster, url string)
+
 type deployment struct {
 	name  string
-	start func(*testing.T, testserver.Options) (cluster *testserver.Cluster, url string)
+	start starter
 	lossy bool // violations are counted, and are no failure
+}
 
-	// unproven marks a known violation that shows in some runs; see docs/zookeeper.md.
-	// It fails the long run, and the short run has it only with -on.
-	unproven bool
+func zookeeper(config ...string) starter {
+	return func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
+		opts.Config = config
+		c := testserver.StartZooKeeper(t, 3, opts)
+		return c, "zk://" + c.Hosts()
+	}
 }
 
 func redisCluster(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
@@ -62,7 +68,7 @@ func redisSentinel(t *testing.T, opts testserver.Options) (*testserver.Cluster, 
 
 // hardened is Redis at its safest: each write is on the one replica that can be
 // promoted, and on disk, before it is reported.
-func hardened(start func(*testing.T, testserver.Options) (*testserver.Cluster, string)) func(*testing.T, testserver.Options) (*testserver.Cluster, string) {
+func hardened(start starter) starter {
 	return func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
 		opts.Config = []string{"appendonly yes", "appendfsync always"}
 		cluster, url := start(t, opts)
@@ -75,16 +81,14 @@ var deployments = []deployment{
 		c := testserver.StartEtcd(t, 3, opts)
 		return c, "etcd://" + c.Hosts()
 	}},
-	{name: "zk", unproven: true, start: func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
-		c := testserver.StartZooKeeper(t, 3, opts)
-		return c, "zk://" + c.Hosts()
-	}},
+	{name: "zk", start: zookeeper("forceSnapshotSync=true")}, // see docs/zookeeper.md
 	{name: "redis-cluster", start: hardened(redisCluster)},
 	{name: "redis-sentinel", start: hardened(redisSentinel)},
 	{name: "redis-without-min-replicas", lossy: true, start: func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
 		opts.Config = []string{"appendonly yes", "appendfsync always"}
 		return redisSentinel(t, opts)
 	}},
+	{name: "zk-without-snapshot-sync", lossy: true, start: zookeeper()},
 }
 
 func TestUnderFaults(t *testing.T) {
@@ -96,7 +100,7 @@ func TestUnderFaults(t *testing.T) {
 		t.Fatalf("there is no deployment %q; docs/faults.md lists them", *only)
 	}
 	for _, d := range deployments {
-		if (*only == "" && !*long && (d.lossy || d.unproven)) || (*only != "" && *only != d.name) {
+		if (*only == "" && !*long && d.lossy) || (*only != "" && *only != d.name) {
 			continue
 		}
 		t.Run(d.name, func(t *testing.T) {
