@@ -1,5 +1,6 @@
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+MODULES := . examples/frameworks
 SEED ?= 1
 
 .PHONY: test faults lint
@@ -7,6 +8,7 @@ SEED ?= 1
 # Runs every test. A missing server is a failure, not a skip.
 test:
 	RAPID_SEED=$(SEED) scripts/with-servers go test -race -count=1 -timeout 15m ./...
+	go -C examples/frameworks test -count=1 ./...
 
 # The long run of the fault suite. ON=etcd picks one deployment.
 faults:
@@ -14,9 +16,9 @@ faults:
 
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt would change: $$unformatted"; exit 1; }
-	go mod tidy -diff
-	go vet ./...
-	$(GOLANGCI_LINT) run ./...
+	for module in $(MODULES); do \
+		(cd $$module && go mod tidy -diff && go vet ./... && $(abspath $(GOLANGCI_LINT)) run ./...) || exit 1; \
+	done
 
 $(GOLANGCI_LINT):
 	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)

@@ -10,11 +10,12 @@ import (
 func TestPackagesPullInOnlyTheirOwnClients(t *testing.T) {
 	const module = "github.com/dedup/dedup"
 	for pkg, allowed := range map[string][]string{
-		".":                nil,
-		"./backend":        nil,
-		"./backend/memory": nil,
-		"./backend/zk":     {"github.com/go-zookeeper/zk"},
-		"./backend/redis":  {"github.com/redis/go-redis/v9", "github.com/cespare/xxhash/v2", "go.uber.org/atomic", "golang.org/x/sys"},
+		".":                      nil,
+		"./backend":              nil,
+		"./backend/memory":       nil,
+		"./middleware/deduphttp": {"github.com/felixge/httpsnoop"},
+		"./backend/zk":           {"github.com/go-zookeeper/zk"},
+		"./backend/redis":        {"github.com/redis/go-redis/v9", "github.com/cespare/xxhash/v2", "go.uber.org/atomic", "golang.org/x/sys"},
 	} {
 		out, err := exec.Command("go", "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}", pkg).Output()
 		must(t, err)

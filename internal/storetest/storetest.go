@@ -5,6 +5,7 @@ package storetest
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"strings"
 	"sync"
@@ -36,6 +37,13 @@ func Must(t testing.TB, err error) {
 
 // ErrOf drops the first of two results.
 func ErrOf(_ any, err error) error { return err }
+
+// PanicOf returns what f panics with, or "<nil>".
+func PanicOf(f func()) (message string) {
+	defer func() { message = fmt.Sprint(recover()) }()
+	f()
+	return ""
+}
 
 // Nothing is work that succeeds.
 func Nothing(context.Context) error { return nil }

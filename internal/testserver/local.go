@@ -62,7 +62,7 @@ func (r *localRunner) kill() error {
 	if r.cmd == nil {
 		return nil
 	}
-	err := r.cmd.Process.Kill()
+	err := killWithChildren(r.cmd.Process)
 	_ = r.cmd.Wait() // reports the kill
 	r.cmd = nil
 	return err

@@ -2,7 +2,12 @@
 
 package testserver
 
-import "os/exec"
+import (
+	"os"
+	"os/exec"
+)
 
 // dieWithParent has no equivalent outside Linux.
 func dieWithParent(*exec.Cmd) {}
+
+func killWithChildren(p *os.Process) error { return p.Kill() }

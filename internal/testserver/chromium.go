@@ -1,0 +1,27 @@
+package testserver
+
+import (
+	"fmt"
+	"net"
+	"testing"
+)
+
+// StartChromium starts a headless browser that reaches loopback only, and returns
+// the URL at which it is driven.
+func StartChromium(t testing.TB, flags ...string) (url string) {
+	t.Helper()
+	port := reservePort(t)
+	(&Server{}).launch(t, program{debian: "chromium", argv: append([]string{
+		"chromium", "--headless", "--no-sandbox", "--no-first-run", "--no-proxy-server", "--user-data-dir=profile",
+		"--disable-gpu", "--disable-dev-shm-usage", "--disable-prompt-on-repost", "--disable-background-networking", "--disable-component-update",
+		"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE " + loopback, fmt.Sprint("--remote-debugging-port=", port),
+	}, flags...)})
+	Eventually(t, "Chromium", func() error {
+		conn, err := net.Dial("tcp", addr(port))
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+	return "http://" + addr(port)
+}

@@ -1,0 +1,62 @@
+package dedupgrpc
+
+import (
+	"context"
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/dedup/dedup"
+)
+
+// An Option configures [UnaryServerInterceptor].
+type Option func(*interceptor)
+
+// Methods protects only these, and lets all others through. A name has the form
+// "/shop.Orders/Place", as in the generated constant Orders_Place_FullMethodName.
+func Methods(fullNames ...string) Option {
+	require(len(fullNames) > 0, "Methods needs one or more names")
+	for _, name := range fullNames {
+		// A mistyped name would leave its method unprotected.
+		require(strings.HasPrefix(name, "/") && strings.Count(name, "/") == 2, `the method %q must have the form "/package.Service/Method"`, name)
+		service, method := describe(name)
+		require(service == nil || (method != nil && !method.IsStreamingClient() && !method.IsStreamingServer()), "there is no unary method %q", name)
+	}
+	return func(i *interceptor) { i.methods = append(i.methods, fullNames...) }
+}
+
+// KeyFrom takes the key from elsewhere than the metadata "idempotency-key", such as
+// a field of the request. key returns "" if there is none.
+func KeyFrom(key func(ctx context.Context, req any) string) Option {
+	require(key != nil, "the function of KeyFrom is nil")
+	return func(i *interceptor) { i.keyFrom = key }
+}
+
+// OptionalKey lets a call without a key through, unchecked.
+func OptionalKey() Option { return func(i *interceptor) { i.optionalKey = true } }
+
+// Wait makes a duplicate wait up to d for the first response, before it fails with
+// Aborted. If the first call fails meanwhile, one duplicate runs in its place.
+func Wait(d time.Duration) Option {
+	require(d >= 0, "Wait is %v, and must not be negative", d)
+	return func(i *interceptor) { i.wait = dedup.Wait(d) }
+}
+
+// RetryAfter sets the RetryInfo that comes with Aborted. The default is 1 s.
+func RetryAfter(d time.Duration) Option {
+	require(d > 0, "RetryAfter is %v, and must be positive", d)
+	return func(i *interceptor) { i.retryAfter = d }
+}
+
+// Retention sets how long a response is kept. The default is the Guard's
+// retention, which is 24 h unless set.
+func Retention(d time.Duration) Option {
+	require(d > 0, "Retention is %v, and must be positive", d)
+	return func(i *interceptor) { i.retention = dedup.Retention(d) }
+}
+
+// Logger sets where the cause of an Unavailable or an Internal goes. The default is [slog.Default].
+func Logger(logger *slog.Logger) Option {
+	require(logger != nil, "the Logger is nil")
+	return func(i *interceptor) { i.logger = logger }
+}

@@ -1,0 +1,54 @@
+package dedupgrpc
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/protoadapt"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/dedup/dedup"
+)
+
+var errUnknownCaller = refusal(codes.Unauthenticated, "UNKNOWN_CALLER", "the server cannot tell who made this call")
+
+// refusal carries an ErrorInfo, by which a client tells it from the handler's own errors.
+func refusal(code codes.Code, reason, message string, details ...protoadapt.MessageV1) error {
+	// It fails only for the code OK, or a detail that cannot be encoded.
+	s, _ := status.New(code, message).WithDetails(append(details, &errdetails.ErrorInfo{Domain: "dedup", Reason: reason})...)
+	return s.Err()
+}
+
+func (i *interceptor) missingKey() error {
+	message := "this call needs an idempotency key"
+	if i.keyFrom == nil {
+		message += ` in the metadata "idempotency-key"`
+	}
+	return refusal(codes.InvalidArgument, "MISSING_KEY", message)
+}
+
+func invalidKey(err error) error { return refusal(codes.InvalidArgument, "INVALID_KEY", err.Error()) }
+
+// statusOf is for the errors of a call whose handler did not run.
+func (i *interceptor) statusOf(ctx context.Context, method string, err error) error {
+	switch {
+	case errors.Is(err, dedup.ErrInFlight):
+		return refusal(codes.Aborted, "IN_FLIGHT", "a call with this idempotency key is still running",
+			&errdetails.RetryInfo{RetryDelay: durationpb.New(i.retryAfter)})
+	case errors.Is(err, dedup.ErrMismatch):
+		return refusal(codes.InvalidArgument, "MISMATCH", "this idempotency key was used for a different request")
+	case errors.Is(err, dedup.ErrNoResult):
+		return refusal(codes.AlreadyExists, "NO_RESPONSE", "a call with this idempotency key was processed, but its response was not kept")
+	}
+	// The cause names the store, which is not the client's business.
+	cmp.Or(i.logger, slog.Default()).ErrorContext(ctx, "dedup: refused a call", "method", method, "error", err)
+	if errors.Is(err, dedup.ErrUnavailable) {
+		return refusal(codes.Unavailable, "UNAVAILABLE", "cannot check for duplicates; the call was not processed")
+	}
+	return refusal(codes.Internal, "INTERNAL", "the call was not processed")
+}

@@ -1,0 +1,134 @@
+package deduphttp
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/binary"
+	"io"
+	"maps"
+	"mime/multipart"
+	"slices"
+	"strings"
+)
+
+// Digests are part of the stored format: a change turns retries into mismatches.
+
+// digest is the same for all spellings of a payload, and differs otherwise.
+func (p *payload) digest() ([]byte, error) {
+	data := appendSized(nil, p.rawQuery)
+	data = append(appendValues(data, p.query), byte(p.kind))
+	switch p.kind {
+	case bodyForm:
+		data = appendValues(data, p.form.Value)
+		for _, name := range slices.Sorted(maps.Keys(p.form.File)) {
+			var err error
+			if data, err = appendFiles(appendCount(appendSized(data, name), len(p.form.File[name])), p.form.File[name]); err != nil {
+				return nil, err
+			}
+		}
+	case bodyJSON:
+		data, _ = appendJSON(p.appendMediaType(data), p.body)
+	case bodyOpaque:
+		data = p.appendOpaque(p.appendMediaType(data))
+	}
+	return sum(data), nil
+}
+
+// digestOf covers every value of the named fields, in the body and then in the query.
+func (p *payload) digestOf(names []string) ([]byte, error) {
+	var data []byte
+	for _, name := range names {
+		var values []byte
+		if p.kind == bodyJSON {
+			if member := findMember(p.body, name); member != nil {
+				values, _ = appendJSON(values, member)
+			}
+		}
+		for _, value := range slices.Concat(p.form.Value[name], p.query[name]) {
+			values = appendText(values, value)
+		}
+		values, err := appendFiles(values, p.form.File[name])
+		if err != nil {
+			return nil, err
+		}
+		if len(values) == 0 {
+			return nil, p.missing(name)
+		}
+		data = appendSized(appendSized(data, name), values)
+	}
+	return sum(data), nil
+}
+
+func (p *payload) missing(name string) *Problem {
+	var because string
+	switch {
+	case p.kind == bodyOpaque && p.claimsJSON():
+		because = ": the body is not valid JSON"
+	case p.kind == bodyOpaque:
+		because = ": the body is neither JSON nor a well-formed form"
+	case p.rawQuery != "":
+		because = ": the query is malformed"
+	}
+	return problemf(ProblemMissingField, "The field %q is missing%s.", name, because)
+}
+
+// appendValues keeps the order among the values of one name, which handlers see.
+func appendValues(data []byte, values map[string][]string) []byte {
+	data = appendCount(data, len(values))
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		data = appendCount(appendSized(data, name), len(values[name]))
+		for _, value := range values[name] {
+			data = appendSized(data, value)
+		}
+	}
+	return data
+}
+
+func appendFiles(data []byte, files []*multipart.FileHeader) ([]byte, error) {
+	for _, header := range files {
+		file, err := header.Open()
+		if err != nil {
+			return nil, err
+		}
+		hash := sha256.New()
+		_, err = io.Copy(hash, file)
+		if _ = file.Close(); err != nil {
+			return nil, err
+		}
+		data = hash.Sum(appendSized(append(data, 'u'), header.Filename))
+	}
+	return data, nil
+}
+
+func (p *payload) appendMediaType(data []byte) []byte {
+	params := map[string][]string{}
+	for name, value := range p.params {
+		if name != "charset" && name != "boundary" {
+			params[name] = []string{value}
+		}
+	}
+	return appendValues(appendSized(data, p.mediaType), params)
+}
+
+// appendOpaque leaves out the boundary of any multipart body.
+func (p *payload) appendOpaque(data []byte) []byte {
+	boundary := p.params["boundary"]
+	if boundary == "" || !strings.HasPrefix(p.mediaType, "multipart/") {
+		return appendSized(data, p.body)
+	}
+	for part := range bytes.SplitSeq(p.body, []byte("--"+boundary)) {
+		data = appendSized(data, part)
+	}
+	return data
+}
+
+func appendCount(data []byte, count int) []byte { return binary.AppendUvarint(data, uint64(count)) }
+
+func appendText[T string | []byte](data []byte, text T) []byte {
+	return appendSized(append(data, 's'), text)
+}
+
+func sum(data []byte) []byte {
+	digest := sha256.Sum256(data)
+	return digest[:]
+}

@@ -1,0 +1,81 @@
+package deduphttp_test
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net/http"
+	"testing"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/middleware/deduphttp"
+)
+
+// This is format version 1 as docs/storage-format.md gives it. Never change it to make a test pass.
+
+const goldenResponse = "\x01\x00\xc9" + "-\x04Gone\x00" + "+\x08Location\x02/7" + "\n" + "paid"
+
+func hash(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return string(sum[:])
+}
+
+// stored returns the result for ann's key, after it has put value there if there was none.
+func (s *site) stored(key, value string) string {
+	s.Helper()
+	result, err := dedup.Do(s.Context(), s.g, dedup.Key("http", "ann", "POST", "/pay", key),
+		func(context.Context) ([]byte, error) { return []byte(value), nil }, dedup.Fingerprint([]byte(hash(teaPayload))))
+	must(s, err)
+	return string(result.Value)
+}
+
+const teaPayload = "\x00\x00f\x01\x04item\x01\x03tea"
+
+func TestGoldenResponse(t *testing.T) {
+	withKeys(t, func(s *site) {
+		s.work = func(w http.ResponseWriter, _ *http.Request) {
+			w.Header()["Gone"], w.Header()["Location"] = nil, []string{"/7"}
+			w.WriteHeader(http.StatusCreated)
+			fmt.Fprint(w, "paid")
+		}
+		s.send(keyed("written"))
+		if got := s.stored("written", "nothing"); got != goldenResponse {
+			s.Errorf("stored %q", got)
+		}
+		s.stored("read", goldenResponse)
+		s.wantHeader(s.want(keyed("read"), "201 replayed paid$"), "Location", "/7")
+
+		s.stored("later", "\x02"+goldenResponse[1:])
+		s.want(keyed("later"), "500 internal")
+		for size := 1; size < len(goldenResponse)-len("paid"); size++ {
+			s.stored(fmt.Sprint(size), goldenResponse[:size])
+			s.want(keyed(fmt.Sprint(size)), "500 internal")
+		}
+	})
+}
+
+func TestGoldenKeys(t *testing.T) {
+	onSite(t, func(s *site) {
+		wantLocked := func(digest string, r *http.Request, opts ...deduphttp.LockOption) {
+			s.protect = deduphttp.Lock(s.g, user, "prefix", opts...)
+			s.want(r, "200")
+			key := dedup.Key("http-lock", "ann", "POST", "/pay", "prefix", fmt.Sprintf("%x", digest))
+			if err := storetest.ErrOf(s.g.Acquire(s.Context(), key)); !errors.Is(err, dedup.ErrDuplicate) {
+				s.Errorf("run %d took another key", s.runs.Load())
+			}
+		}
+		wantLocked("", tea(), deduphttp.RouteOnly())
+		wantLocked(hash("\x04item\x05s\x03tea"), tea(), deduphttp.Fields("item"))
+		wantLocked(hash("\x00\x01\x01q\x01\x011j\x10application/json\x00{"+hash("s\x01a[tfn#\x06125e-1]"+"s\x01bs\x02é")),
+			post("/pay?q=1", `{"b":"é","a":[true,false,null,12.5]}`, "Content-Type", typeJSON))
+		wantLocked(hash("\x00\x00f\x00\x01f\x01u\x08file.txt"+hash("cat")), upload("x", "@f=cat"))
+		wantLocked(hash("\x00\x00o\x08text/xml\x01\x01v\x01\x012\x04<a/>"), post("/pay", "<a/>", "Content-Type", "text/xml; v=2"))
+
+		s.protect = deduphttp.NewForm(s.g, user, "checkout").Protect
+		token, err := s.g.Issue(s.Context(), dedup.Key("http-form", "ann", "checkout"))
+		must(s, err)
+		s.want(tea(deduphttp.TokenHeader, token), "200")
+	})
+}

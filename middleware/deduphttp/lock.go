@@ -1,0 +1,128 @@
+package deduphttp
+
+import (
+	"context"
+	"encoding/hex"
+	"errors"
+	"log/slog"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/dedup/dedup"
+)
+
+// Lock refuses a request with a 409 if the same caller has just sent the same one,
+// to the same method and path. By default, requests are the same if their query and
+// body are. The prefix names the lock, and keeps it apart from others on that path.
+//
+// The lock holds for the [Window], and for as long as the handler runs. It is
+// released if the handler panics or answers 400 or above, so that a corrected
+// form goes through. [dedup.Fence] works on the handler's context.
+func Lock(g *dedup.Guard, caller Caller, prefix string, opts ...LockOption) func(http.Handler) http.Handler {
+	require(prefix != "", "the prefix is empty")
+	l := &lock{route: newRoute(g, caller), prefix: prefix}
+	for _, opt := range opts {
+		opt.applyLock(l)
+	}
+	require(!l.routeOnly || l.fields == nil, "Fields and RouteOnly exclude each other")
+	return func(next http.Handler) http.Handler { return l.protect(next, l.handle) }
+}
+
+// A LockOption configures [Lock]. Every [Option] is one.
+type LockOption interface{ applyLock(*lock) }
+
+type lockOption func(*lock)
+
+func (o lockOption) applyLock(l *lock) { o(l) }
+
+// Window sets how long duplicates are refused. The default is the Guard's lock TTL,
+// which is 2 s unless set. A handler that takes more than a third of the window
+// renews the lock, which then outlasts the handler by up to one window.
+func Window(d time.Duration) LockOption {
+	requirePositive("Window", d)
+	return lockOption(func(l *lock) { l.window = dedup.TTL(d) })
+}
+
+// Fields makes requests the same if these fields are, whatever else they hold. A
+// name is looked up in the JSON or form body and in the query, and "order.id" also
+// finds a member of a nested JSON object. A request without one of them gets a 400.
+func Fields(names ...string) LockOption {
+	require(len(names) > 0 && !slices.Contains(names, ""), "Fields needs one or more names, and no empty one")
+	return lockOption(func(l *lock) { l.fields = slices.Compact(slices.Sorted(slices.Values(slices.Concat(l.fields, names)))) })
+}
+
+// RouteOnly makes all of a caller's requests to one method and path the same.
+func RouteOnly() LockOption { return lockOption(func(l *lock) { l.routeOnly = true }) }
+
+// FailOpen lets requests through while the store is down, duplicates included, and
+// logs each. Every one of them first waits for up to the Guard's timeout.
+func FailOpen() LockOption { return lockOption(func(l *lock) { l.failOpen = true }) }
+
+type lock struct {
+	route
+	prefix    string
+	window    dedup.CallOption
+	fields    []string // sorted
+	routeOnly bool
+	failOpen  bool
+}
+
+func (l *lock) handle(w http.ResponseWriter, req *request, next http.Handler) error {
+	key, err := l.keyOf(req)
+	if err != nil {
+		return err
+	}
+	out := &watcher{client: w}
+	won, err := l.guard.Acquire(req.ctx, key, l.window)
+	switch {
+	case errors.Is(err, dedup.ErrDuplicate):
+		return newProblem(ProblemDuplicate)
+	case errors.Is(err, dedup.ErrUnavailable) && l.failOpen:
+		l.log(req.ctx, slog.LevelWarn, "dedup: let a request through unchecked", req.Request, err)
+		l.serve(req.ctx, out, req, next)
+		return nil
+	case err != nil:
+		return err
+	}
+
+	held, stop := won.KeepAlive(req.ctx)
+	defer stop()
+	if l.failOpen { // an outage must not stop running requests either
+		var cancel context.CancelFunc
+		held, cancel = detach(held)
+		defer cancel()
+	}
+	succeeded := false
+	defer func() {
+		if succeeded {
+			return
+		}
+		if err := won.Release(context.WithoutCancel(req.ctx)); err != nil {
+			l.log(req.ctx, slog.LevelWarn, "dedup: a failed request stays locked until its window is over", req.Request, err)
+		}
+	}()
+	l.serve(held, out, req, next)
+	succeeded = out.status < http.StatusBadRequest
+	return nil
+}
+
+func (l *lock) keyOf(req *request) (string, error) {
+	if l.routeOnly {
+		return req.key("http-lock", l.prefix, "")
+	}
+	p, err := payloadOf(req)
+	if err != nil {
+		return "", err
+	}
+	var digest []byte
+	if l.fields == nil {
+		digest, err = p.digest()
+	} else {
+		digest, err = p.digestOf(l.fields)
+	}
+	if err != nil {
+		return "", err
+	}
+	return req.key("http-lock", l.prefix, hex.EncodeToString(digest))
+}

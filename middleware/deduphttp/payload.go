@@ -1,0 +1,108 @@
+package deduphttp
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"mime"
+	"mime/multipart"
+	"net/url"
+	"strings"
+)
+
+var errBodyTaken = errors.New("deduphttp: outer middleware or the Caller has read the body, and not put it back")
+
+// A payload is the query and the body of a request, parsed as far as they can be.
+// Parsing never fails: what is malformed counts byte for byte, and is left for
+// the handler to refuse.
+type payload struct {
+	query    url.Values
+	rawQuery string // set only if the query is malformed
+
+	kind      bodyKind
+	mediaType string
+	params    map[string]string // of the media type
+	body      []byte
+	form      multipart.Form // of either encoding
+}
+
+type bodyKind byte
+
+const (
+	bodyOpaque bodyKind = 'o'
+	bodyForm   bodyKind = 'f' // also for no body
+	bodyJSON   bodyKind = 'j'
+)
+
+const (
+	typeJSON      = "application/json"
+	typeForm      = "application/x-www-form-urlencoded"
+	typeMultipart = "multipart/form-data"
+)
+
+func payloadOf(req *request) (*payload, error) {
+	p := &payload{kind: bodyOpaque, body: req.body}
+	var err error
+	if p.query, err = url.ParseQuery(req.URL.RawQuery); err != nil {
+		p.rawQuery = req.URL.RawQuery
+	}
+	// With a malformed parameter the type is still returned.
+	p.mediaType, p.params, _ = mime.ParseMediaType(req.Header.Get("Content-Type"))
+	if len(req.body) == 0 {
+		return p, p.takeParsedForm(req)
+	}
+	if !p.parseJSON() {
+		p.parseForm()
+	}
+	return p, nil
+}
+
+// takeParsedForm is for a body that is gone, as after middleware that looked for a
+// CSRF token. To take it for empty would make all such requests the same.
+func (p *payload) takeParsedForm(req *request) error {
+	p.kind = bodyForm
+	switch {
+	case req.MultipartForm != nil && p.mediaType == typeMultipart:
+		p.form = *req.MultipartForm
+	case req.PostForm != nil && p.mediaType == typeForm:
+		p.form.Value = req.PostForm
+	case req.ContentLength > 0:
+		return errBodyTaken
+	}
+	return nil
+}
+
+// parseJSON also takes an object or array under the types that fetch and curl -d
+// send by default, since most handlers do.
+func (p *payload) parseJSON() bool {
+	text := skipSpace(bytes.TrimPrefix(p.body, []byte("\ufeff")))
+	mislabelled := (p.mediaType == "" || p.mediaType == "text/plain" || p.mediaType == typeForm) &&
+		len(text) > 0 && (text[0] == '{' || text[0] == '[')
+	if (!mislabelled && !p.claimsJSON()) || !json.Valid(text) {
+		return false
+	}
+	if p.kind, p.body = bodyJSON, text; mislabelled {
+		p.mediaType = typeJSON
+	}
+	return true
+}
+
+func (p *payload) claimsJSON() bool {
+	return p.mediaType == typeJSON || strings.HasSuffix(p.mediaType, "+json")
+}
+
+func (p *payload) parseForm() {
+	switch p.mediaType {
+	case typeForm:
+		var err error
+		if p.form.Value, err = url.ParseQuery(string(p.body)); err == nil {
+			p.kind = bodyForm
+		}
+	case typeMultipart:
+		// With room for the whole body, no file goes to disk.
+		form, err := multipart.NewReader(bytes.NewReader(p.body), p.params["boundary"]).ReadForm(int64(len(p.body)))
+		if err == nil {
+			p.kind, p.form = bodyForm, *form
+		}
+	}
+}

@@ -1,0 +1,139 @@
+package deduphttp_test
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"mime/multipart"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/dedup/dedup/middleware/deduphttp"
+)
+
+func jsonBody(body string) *http.Request { return post("/pay", body, "Content-Type", typeJSON) }
+
+// upload takes fields as "name=value", and files as "@name=content".
+func upload(boundary string, fields ...string) *http.Request {
+	var body bytes.Buffer
+	w := multipart.NewWriter(&body)
+	_ = w.SetBoundary(boundary)
+	for _, field := range fields {
+		name, value, _ := strings.Cut(field, "=")
+		if name, isFile := strings.CutPrefix(name, "@"); isFile {
+			part, _ := w.CreateFormFile(name, "file.txt")
+			fmt.Fprint(part, value)
+		} else {
+			_ = w.WriteField(name, value)
+		}
+	}
+	_ = w.Close()
+	return post("/pay", body.String(), "Content-Type", w.FormDataContentType())
+}
+
+func mixed(boundary, text string) *http.Request {
+	return post("/pay", fmt.Sprintf("--%s\r\n\r\n%s\r\n--%[1]s--", boundary, text), "Content-Type", "multipart/mixed; boundary="+boundary)
+}
+
+// parsed returns r as middleware that has looked at a field passes it on.
+func parsed(r *http.Request) *http.Request {
+	r.FormValue("csrf")
+	return r
+}
+
+func stripped(prefix string, r *http.Request) *http.Request {
+	http.StripPrefix(prefix, http.HandlerFunc(func(_ http.ResponseWriter, inner *http.Request) { r = inner })).ServeHTTP(nil, r)
+	return r
+}
+
+// wantGroups checks that requests are the same within a group, and differ between groups.
+func (s *site) wantGroups(groups ...[]*http.Request) {
+	s.Helper()
+	for i, group := range groups {
+		for j, r := range group {
+			if got := describe(s.send(r)); (j == 0 && !strings.HasPrefix(got, "200")) || (j > 0 && !strings.HasPrefix(got, "409")) {
+				s.Errorf("request %d of group %d: %s", j, i, got)
+			}
+		}
+	}
+}
+
+func same(requests ...*http.Request) []*http.Request { return requests }
+
+func TestSameRequestSpelledDifferently(t *testing.T) {
+	onSite(t, func(s *site) {
+		s.protect = deduphttp.Lock(s.g, user, "pay")
+		s.wantGroups(
+			same(
+				jsonBody(`{"a":"é/","b":[12.5,{"c":null,"d":true}]}`),
+				jsonBody("\ufeff{ \"b\" : [ 12.50 ,\r\n\t{\"d\":true, \"c\":null} ], \"\\u0061\": \"\\u00E9\\/\" }\n"),
+				post("/pay", `{"a":"é/","b":[1.25E+1,{"c":null,"d":true}]}`, "Content-Type", `Application/JSON; charset="UTF-8"`),
+				post("/pay", `{"a":"é/","b":[12.5,{"c":null,"d":true}]}`, "Content-Type", "text/plain;charset=UTF-8"),
+				post("/pay", `{"a":"é/","b":[12.5,{"c":null,"d":true}]}`),
+			),
+			same(jsonBody(`{"id":1234567890123456788}`)), same(jsonBody(`{"id":1234567890123456789}`)), same(jsonBody(`{"id":"1234567890123456789"}`)),
+			same(jsonBody(`[1,2]`)), same(jsonBody(`[2,1]`)), same(jsonBody(`[[1],2]`)), same(jsonBody(`[12]`)), same(jsonBody(`[-12]`)),
+			same(jsonBody(`{"a":1,"a":2}`)), same(jsonBody(`{"a":2,"a":1}`)), same(jsonBody(`{"a":2}`)),
+			same(post("/pay", `{"a":2}`, "Content-Type", "application/merge-patch+json"), post("/pay", `{"a": 2}`, "Content-Type", "application/merge-patch+json")),
+			same(jsonBody(`"\ud800"`)), same(jsonBody(`"\ud801"`)), same(jsonBody(`"\uFFFD"`), jsonBody("\"\ufffd\"")),
+			same(jsonBody("\"\\n\xd5\xc5\"")), same(jsonBody("\"\\n\xc0\xee\"")), // two names in GBK
+			same(jsonBody(`1e99999999999`)), same(jsonBody(`1e99999999998`)),
+			same(jsonBody(`{broken`), jsonBody(`{broken`)), same(jsonBody(`{broken too`)),
+
+			same(
+				post("/pay?x=1&y=2", "a=b+c&d=%C3%A9"),
+				post("/pay?y=%32&x=1&", "d=é&a=b%20c", "Content-Type", typeForm+"; charset=utf-8"),
+				parsed(post("/pay?y=2&x=1", "d=é&a=b+c")),
+			),
+			same(post("/pay?x=1", "a=b+c&d=%C3%A9&y=2")), same(parsed(post("/pay?x=1&y=2", "a=other"))),
+			same(post("/pay", "a=1&a=2")), same(post("/pay", "a=2&a=1")), same(post("/pay", "a=1%26a%3D2")),
+			same(post("/pay", "a=1&b=%zz")), same(post("/pay", "a=1&b=%yy")), same(post("/pay?a=1;b", "")), same(post("/pay?a=1;c", "")),
+			same(post("/pay", ""), jsonBody("")),
+
+			same(upload("x", "a=1", "b=2", "@f=cat"), upload("y", "@f=cat", "b=2", "a=1"), parsed(upload("z", "a=1", "b=2", "@f=cat"))),
+			same(upload("x", "a=1", "b=2", "@f=car")), same(upload("x", "a=1", "b=2", "@g=cat")), same(upload("x", "a=1", "b=2"), post("/pay", "b=2&a=1")),
+			same(mixed("x", "one"), mixed("y", "one")), same(mixed("x", "two")),
+
+			same(post("/pay", "<a/>", "Content-Type", "text/xml"), post("/pay", "<a/>", "Content-Type", "text/xml; charset=utf-8")),
+			same(post("/pay", "<b/>", "Content-Type", "text/xml")), same(post("/pay", "<a/>", "Content-Type", "text/xml; version=2")),
+
+			same(post("/a/b", ""), post("/%61/b", ""), post("http://example.com/a/b", "")), same(post("/a%2Fb", ""), post("/a%2fb", "")), same(post("/a%252Fb", "")),
+			same(stripped("/v1", post("/v1/x", ""))), same(stripped("/v2", post("/v2/x", ""))),
+		)
+	})
+}
+
+func TestFields(t *testing.T) {
+	onSite(t, func(s *site) {
+		s.protect = deduphttp.Lock(s.g, user, "sms", deduphttp.Fields("phone", "order.id"))
+		s.wantGroups(
+			same(
+				jsonBody(`{"phone":"1","order":{"id":"7","note":"a"},"sent":1}`),
+				jsonBody(`{"sent":2, "order.id":"7", "phone":"\u0031"}`),
+				post("/pay?phone=1", `{"order":{"id":"7"}}`, "Content-Type", typeJSON),
+				post("/pay?order.id=7&phone=1&sent=3", ""),
+				post("/pay", "phone=1&order.id=7&sent=4"),
+				upload("x", "order.id=7", "phone=1", "@photo=cat"),
+			),
+			same(post("/pay", "phone=7&order.id=1")), same(post("/pay?phone=2", "phone=1&order.id=7")), same(post("/pay", "phone=&order.id=7")),
+			same(jsonBody(`{"phone":"1","order":{"id":1234567890123456788}}`)), same(jsonBody(`{"phone":"1","order":{"id":1234567890123456789}}`)),
+			same(upload("x", "order.id=7", "@phone=a"), upload("y", "order.id=7", "@phone=a")), same(upload("x", "order.id=7", "@phone=b")),
+		)
+		s.want(post("/pay", "order.id=7"), `400 missing-field: The field "phone" is missing.`)
+		s.want(jsonBody(`{"phone":null,"order":{"id":7}}`), `400 missing-field: The field "phone" is missing.`)
+		s.want(jsonBody(`{"phone":"1","order":[7]}`), `400 missing-field: The field "order.id" is missing.`)
+		s.want(jsonBody(`{"phone":"1",}`), `400 missing-field: The field "order.id" is missing: the body is not valid JSON.`)
+	})
+}
+
+func TestBodyThatOuterMiddlewareTookIsAnError(t *testing.T) {
+	onSite(t, func(s *site) {
+		s.protect = deduphttp.Lock(s.g, user, "pay", s.logger)
+		r := parsed(jsonBody(`{"a":1}`))
+		_, _ = io.Copy(io.Discard, r.Body)
+		if s.want(r, "500 internal"); !strings.Contains(s.log.String(), "has read the body") {
+			s.Errorf("the log has %q", &s.log)
+		}
+	})
+}

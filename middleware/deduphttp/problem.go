@@ -1,0 +1,103 @@
+package deduphttp
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+
+	"github.com/dedup/dedup"
+)
+
+// A Problem is a refusal, in the form of RFC 9457. As a handler it writes itself
+// as application/problem+json.
+type Problem struct {
+	Type   ProblemType `json:"type"`
+	Title  string      `json:"title"`
+	Status int         `json:"status"`
+	Detail string      `json:"detail"` // for people; see [Message]
+	Err    error       `json:"-"`      // the cause of a 5xx, which is not for the client
+}
+
+// A ProblemType tells one kind of refusal from another.
+type ProblemType string
+
+// The handler did not run for a refused request, except with ProblemInterrupted.
+const (
+	ProblemDuplicate      ProblemType = "urn:dedup:duplicate"       // 409 from [Lock]
+	ProblemMissingField   ProblemType = "urn:dedup:missing-field"   // 400 from [Lock]
+	ProblemUsedToken      ProblemType = "urn:dedup:used-token"      // 409 from a [Form]
+	ProblemMissingToken   ProblemType = "urn:dedup:missing-token"   // 400 from a [Form]
+	ProblemInvalidToken   ProblemType = "urn:dedup:invalid-token"   // 400 from a [Form]
+	ProblemInFlight       ProblemType = "urn:dedup:in-flight"       // 409 from [Idempotency]
+	ProblemMismatch       ProblemType = "urn:dedup:mismatch"        // 422 from [Idempotency]
+	ProblemNoResponse     ProblemType = "urn:dedup:no-response"     // 410 from [Idempotency]
+	ProblemMissingKey     ProblemType = "urn:dedup:missing-key"     // 400 from [Idempotency]
+	ProblemInvalidKey     ProblemType = "urn:dedup:invalid-key"     // 400 from [Idempotency]
+	ProblemUnknownCaller  ProblemType = "urn:dedup:unknown-caller"  // 401
+	ProblemUnreadableBody ProblemType = "urn:dedup:unreadable-body" // 400
+	ProblemBodyTooLarge   ProblemType = "urn:dedup:body-too-large"  // 413
+	ProblemPathTooLong    ProblemType = "urn:dedup:path-too-long"   // 414
+	ProblemUnavailable    ProblemType = "urn:dedup:unavailable"     // 503: the store is down
+	ProblemInterrupted    ProblemType = "urn:dedup:interrupted"     // 503: the handler lost its lease, and gave up
+	ProblemInternal       ProblemType = "urn:dedup:internal"        // 500
+)
+
+// A duplicate is never a 429, which clients retry by themselves.
+var problems = map[ProblemType]struct {
+	status        int
+	title, detail string
+}{
+	ProblemDuplicate:      {http.StatusConflict, "Duplicate request", "This request was sent a moment ago."},
+	ProblemMissingField:   {http.StatusBadRequest, "Missing field", ""},
+	ProblemUsedToken:      {http.StatusConflict, "Token already used", "This form has already been sent."},
+	ProblemMissingToken:   {http.StatusBadRequest, "Missing token", "Send a token in the header " + TokenHeader + " or the form field " + TokenField + "."},
+	ProblemInvalidToken:   {http.StatusBadRequest, "Invalid token", "The token has expired, or is not for this form. Load the form again."},
+	ProblemInFlight:       {http.StatusConflict, "Request in progress", "A request with this idempotency key is still running. Try again shortly."},
+	ProblemMismatch:       {http.StatusUnprocessableEntity, "Idempotency key reused", "This idempotency key was used for a different request."},
+	ProblemNoResponse:     {http.StatusGone, "Response not kept", "A request with this idempotency key was processed, but its response was not kept. It will not run again."},
+	ProblemMissingKey:     {http.StatusBadRequest, "Missing idempotency key", "This request needs an idempotency key."},
+	ProblemInvalidKey:     {http.StatusBadRequest, "Invalid idempotency key", ""},
+	ProblemUnknownCaller:  {http.StatusUnauthorized, "Unknown caller", "The server cannot tell who sent this request."},
+	ProblemUnreadableBody: {http.StatusBadRequest, "Unreadable body", "The request body did not arrive in full."},
+	ProblemBodyTooLarge:   {http.StatusRequestEntityTooLarge, "Body too large", ""},
+	ProblemPathTooLong:    {http.StatusRequestURITooLong, "Path too long", ""},
+	ProblemUnavailable:    {http.StatusServiceUnavailable, "Cannot check for duplicates", "The request was not processed. Try again later."},
+	ProblemInterrupted:    {http.StatusServiceUnavailable, "Request interrupted", "The request was stopped before it finished."},
+	ProblemInternal:       {http.StatusInternalServerError, "Internal error", "The request was not processed."},
+}
+
+func newProblem(t ProblemType) *Problem {
+	known := problems[t]
+	return &Problem{Type: t, Title: known.title, Status: known.status, Detail: known.detail}
+}
+
+func problemf(t ProblemType, format string, args ...any) *Problem {
+	p := newProblem(t)
+	p.Detail = fmt.Sprintf(format, args...)
+	return p
+}
+
+// problemOf takes a Problem, or an error that means the same in every mode.
+func problemOf(err error) *Problem {
+	if p, ok := errors.AsType[*Problem](err); ok {
+		return p
+	}
+	p := newProblem(ProblemInternal)
+	if errors.Is(err, dedup.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) {
+		p = newProblem(ProblemUnavailable)
+	}
+	p.Err = err
+	return p
+}
+
+func (p *Problem) Error() string { return "deduphttp: " + p.Title + ": " + p.Detail }
+
+func (p *Problem) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
+	w.Header().Set("Content-Type", "application/problem+json")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Del("Content-Length")
+	w.WriteHeader(p.Status)
+	_ = json.NewEncoder(w).Encode(p) // fails only if the client has gone
+}

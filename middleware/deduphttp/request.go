@@ -1,0 +1,113 @@
+package deduphttp
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+
+	"github.com/dedup/dedup"
+)
+
+// A request has arrived in full, and no longer depends on its client.
+//
+// A double click aborts the first request. If that ended the handler, or cut its
+// body short, the second would be refused for nothing, and there would be no order.
+type request struct {
+	*http.Request
+	ctx    context.Context
+	caller string
+	body   []byte
+
+	cancel context.CancelFunc
+	copies []*http.Request
+}
+
+func (rt *route) admit(w http.ResponseWriter, r *http.Request) (*request, error) {
+	caller, err := rt.identify(r)
+	if err != nil {
+		return nil, err
+	}
+	body, err := readBody(w, r, rt.maxBody)
+	if err != nil {
+		return nil, err
+	}
+	req := &request{Request: r, caller: caller, body: body}
+	req.ctx, req.cancel = detach(r.Context())
+	return req, nil
+}
+
+// detach keeps the deadline of ctx, which is the server's own choice.
+func detach(ctx context.Context) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		return context.WithDeadline(context.WithoutCancel(ctx), deadline)
+	}
+	// Given a context that can never end, httputil.ReverseProxy watches the connection itself.
+	return context.WithCancel(context.WithoutCancel(ctx))
+}
+
+func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, error) {
+	const tooLarge = "The request body is over the limit of %d bytes."
+	if r.ContentLength > limit {
+		return nil, problemf(ProblemBodyTooLarge, tooLarge, limit)
+	}
+	if r.Body == nil {
+		return nil, nil
+	}
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, limit))
+	if over, ok := errors.AsType[*http.MaxBytesError](err); ok {
+		return nil, problemf(ProblemBodyTooLarge, tooLarge, over.Limit)
+	}
+	// Outer middleware may have read the body and closed it.
+	if err != nil && !errors.Is(err, http.ErrBodyReadAfterClose) {
+		return nil, newProblem(ProblemUnreadableBody)
+	}
+	return body, nil
+}
+
+// copyWith returns the request as a handler expects it, with the body unread.
+func (req *request) copyWith(ctx context.Context) *http.Request {
+	r := req.WithContext(ctx)
+	r.Body = io.NopCloser(bytes.NewReader(req.body))
+	req.copies = append(req.copies, r)
+	return r
+}
+
+func (req *request) close() {
+	req.cancel()
+	// The server removes the uploads of its own request only.
+	for _, r := range req.copies {
+		if r.MultipartForm != nil && r.MultipartForm != req.MultipartForm {
+			_ = r.MultipartForm.RemoveAll() // as the server does
+		}
+	}
+}
+
+// path is the path that the client asked for, however it was escaped. r.URL would
+// not do: http.StripPrefix gives /v1/pay and /v2/pay the same one.
+func (req *request) path() string {
+	u, err := url.ParseRequestURI(req.RequestURI)
+	if err != nil {
+		u = req.URL
+	}
+	segments := strings.Split(u.EscapedPath(), "/")
+	for i, segment := range segments {
+		segment, _ = url.PathUnescape(segment) // EscapedPath is always valid
+		segments[i] = segmentEscaper.Replace(segment)
+	}
+	return strings.Join(segments, "/")
+}
+
+var segmentEscaper = strings.NewReplacer("%", "%25", "/", "%2F")
+
+// key is part of the stored format.
+func (req *request) key(mode string, parts ...string) (string, error) {
+	key := dedup.Key(append([]string{mode, req.caller, req.Method, req.path()}, parts...)...)
+	if len(key) > dedup.MaxKey {
+		return "", problemf(ProblemPathTooLong, "The path and the caller's name are over the limit of %d bytes.", dedup.MaxKey)
+	}
+	return key, nil
+}

@@ -1,0 +1,122 @@
+package deduphttp
+
+import (
+	"encoding/binary"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+)
+
+// The encoding of a response is part of the stored format.
+const responseVersion = 1
+
+var errBadResponse = fmt.Errorf("deduphttp: the stored result is not a response of format version %d", responseVersion)
+
+// A response is what a handler answered, without what outer middleware added.
+type response struct {
+	status int
+	header []headerChange
+	body   []byte
+}
+
+type headerChange struct {
+	op          headerOp
+	name, value string
+}
+
+type headerOp byte
+
+const (
+	opClear headerOp = '-' // drops the values of outer middleware
+	opAdd   headerOp = '+'
+)
+
+// neverReplayed holds the cookies, and what belongs to one connection or one response.
+var neverReplayed = []string{
+	"Set-Cookie", "Set-Cookie2", "Date", TokenHeader,
+	"Connection", "Keep-Alive", "Proxy-Connection", "Proxy-Authenticate", "Proxy-Authorization", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
+}
+
+// headerChanges returns what the handler did to the headers that it found.
+func headerChanges(before, after http.Header) (changes []headerChange) {
+	private := slices.Clip(neverReplayed)
+	for name := range strings.SplitSeq(strings.Join(after.Values("Connection"), ","), ",") {
+		private = append(private, http.CanonicalHeaderKey(strings.TrimSpace(name)))
+	}
+	names := slices.AppendSeq(slices.Collect(maps.Keys(before)), maps.Keys(after))
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		if slices.Contains(private, http.CanonicalHeaderKey(name)) || strings.HasPrefix(name, http.TrailerPrefix) {
+			continue
+		}
+		outer, values := before[name], after[name]
+		// A name without values keeps net/http from adding its own.
+		if len(values) > 0 && len(values) >= len(outer) && slices.Equal(values[:len(outer)], outer) {
+			values = values[len(outer):]
+		} else {
+			changes = append(changes, headerChange{op: opClear, name: name})
+		}
+		for _, value := range values {
+			changes = append(changes, headerChange{opAdd, name, value})
+		}
+	}
+	return changes
+}
+
+func (r *response) replay(w http.ResponseWriter) {
+	header := w.Header()
+	for _, change := range r.header {
+		if change.op == opClear {
+			header[change.name] = nil
+		} else {
+			header[change.name] = append(slices.Clip(header[change.name]), change.value)
+		}
+	}
+	header.Set("Idempotent-Replayed", "true")
+	w.WriteHeader(r.status)
+	if len(r.body) > 0 {
+		_, _ = w.Write(r.body) // fails only if the client has gone
+	}
+}
+
+// encode does not use JSON, since headers and bodies may hold any bytes.
+func (r *response) encode() []byte {
+	data := binary.BigEndian.AppendUint16([]byte{responseVersion}, uint16(r.status))
+	for _, change := range r.header {
+		data = appendSized(appendSized(append(data, byte(change.op)), change.name), change.value)
+	}
+	return append(append(data, '\n'), r.body...)
+}
+
+func decodeResponse(data []byte) (*response, error) {
+	if len(data) < 3 || data[0] != responseVersion {
+		return nil, errBadResponse
+	}
+	r := &response{status: int(binary.BigEndian.Uint16(data[1:]))}
+	for data = data[3:]; len(data) > 0 && (headerOp(data[0]) == opClear || headerOp(data[0]) == opAdd); {
+		change := headerChange{op: headerOp(data[0])}
+		change.name, data = cutSized(data[1:])
+		change.value, data = cutSized(data)
+		r.header = append(r.header, change)
+	}
+	if len(data) == 0 || data[0] != '\n' || r.status < http.StatusOK || r.status >= statusGaveUp {
+		return nil, errBadResponse
+	}
+	r.body = data[1:]
+	return r, nil
+}
+
+func appendSized[T string | []byte](data []byte, text T) []byte {
+	return append(binary.AppendUvarint(data, uint64(len(text))), text...)
+}
+
+// cutSized returns no rest if data is too short.
+func cutSized(data []byte) (text string, rest []byte) {
+	size, n := binary.Uvarint(data)
+	if n <= 0 || size > uint64(len(data)-n) {
+		return "", nil
+	}
+	return string(data[n:][:size]), data[n:][size:]
+}

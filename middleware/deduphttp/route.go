@@ -1,0 +1,110 @@
+package deduphttp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+
+	"github.com/dedup/dedup"
+)
+
+// A Caller says who sent a request, such as the id of the signed-in user. That
+// goes into every key, so nobody can block, spend or replay another's request.
+// Take it from what you have authenticated. If it is empty, the request gets a 401.
+type Caller func(*http.Request) string
+
+// Everyone is the [Caller] for a route on which all clients share one scope, such
+// as a webhook. Any client can then block or replay another's request.
+func Everyone(*http.Request) string { return "*" }
+
+// A route is what the three modes have in common.
+type route struct {
+	guard     *dedup.Guard
+	caller    Caller
+	maxBody   int64
+	messages  map[ProblemType]string
+	onRefusal func(http.ResponseWriter, *http.Request, *Problem)
+	logger    *slog.Logger
+}
+
+func newRoute(g *dedup.Guard, caller Caller) route {
+	require(g != nil, "the Guard is nil")
+	require(caller != nil, "the Caller is nil; to share one scope among all clients, pass Everyone")
+	return route{guard: g, caller: caller, maxBody: 1 << 20, messages: map[ProblemType]string{}}
+}
+
+func require(ok bool, format string, args ...any) {
+	if !ok {
+		panic("deduphttp: " + fmt.Sprintf(format, args...))
+	}
+}
+
+// protect returns a handler that passes safe methods to next, and others to mode.
+// An error from mode is a refusal, and means that next has not answered.
+func (rt *route) protect(next http.Handler, mode func(http.ResponseWriter, *request, http.Handler) error) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch r.Method {
+		case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace:
+			next.ServeHTTP(w, r)
+			return
+		}
+		req, err := rt.admit(w, r)
+		if err != nil {
+			rt.refuse(w, r, err)
+			return
+		}
+		defer req.close()
+		if err := mode(w, req, next); err != nil {
+			rt.refuse(w, req.copyWith(r.Context()), err)
+		}
+	})
+}
+
+func (rt *route) identify(r *http.Request) (string, error) {
+	caller := rt.caller(r)
+	if caller == "" {
+		return "", newProblem(ProblemUnknownCaller)
+	}
+	return caller, nil
+}
+
+func (rt *route) refuse(w http.ResponseWriter, r *http.Request, err error) {
+	p := problemOf(err)
+	if p.Err != nil {
+		rt.log(r.Context(), slog.LevelError, "dedup: refused a request", r, p.Err)
+	}
+	if message, ok := rt.messages[p.Type]; ok {
+		p.Detail = message
+	}
+	w.Header().Set("Cache-Control", "no-store")
+	if rt.onRefusal != nil {
+		rt.onRefusal(w, r, p)
+		return
+	}
+	p.ServeHTTP(w, r)
+}
+
+func (rt *route) log(ctx context.Context, level slog.Level, message string, r *http.Request, err error) {
+	cmp.Or(rt.logger, slog.Default()).Log(ctx, level, message, "method", r.Method, "path", r.URL.Path, "error", err)
+}
+
+// serve runs the handler. If ctx has ended and the handler has written nothing, it
+// gave up, and net/http's implicit 200 must not count as a success.
+func (rt *route) serve(ctx context.Context, w *watcher, req *request, next http.Handler) {
+	next.ServeHTTP(w.wrap(), req.copyWith(ctx))
+	switch cause := context.Cause(ctx); {
+	case w.status != 0:
+	case cause == nil:
+		w.commit(http.StatusOK)
+	case errors.Is(cause, dedup.ErrLeaseLost):
+		p := newProblem(ProblemInterrupted)
+		p.Err = cause
+		rt.refuse(w.client, req.copyWith(ctx), p)
+		w.status = statusGaveUp
+	default: // the middleware that set the deadline answers
+		w.status = statusGaveUp
+	}
+}

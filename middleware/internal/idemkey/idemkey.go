@@ -1,0 +1,67 @@
+// Package idemkey reads the idempotency keys that clients send.
+package idemkey
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"unicode/utf8"
+)
+
+// maxLength is in characters, without quotes and escapes.
+const maxLength = 255
+
+// ErrMissing means that the client sent no key.
+var ErrMissing = errors.New("there is no idempotency key")
+
+// Parse returns the one key that all values name. A value is a bare key, as Stripe
+// has it, or a quoted string of RFC 8941, as the IETF draft has it. Its errors
+// are fit to show to the client.
+func Parse(values ...string) (key string, err error) {
+	for _, value := range values {
+		next, err := parse(strings.Trim(value, " \t"))
+		switch {
+		case err != nil:
+			return "", err
+		case next == "":
+		case key != "" && next != key:
+			return "", errors.New("there are two different idempotency keys")
+		default:
+			key = next
+		}
+	}
+	if key == "" {
+		return "", ErrMissing
+	}
+	return key, nil
+}
+
+func parse(value string) (key string, err error) {
+	key = value
+	if quoted, ok := strings.CutPrefix(value, `"`); ok {
+		if key, err = unquote(quoted); err != nil {
+			return "", err
+		}
+	}
+	if length := utf8.RuneCountInString(key); length > maxLength {
+		return "", fmt.Errorf("the idempotency key has %d characters, and the limit is %d", length, maxLength)
+	}
+	return key, nil
+}
+
+// unquote takes what follows the opening quote.
+func unquote(rest string) (string, error) {
+	var key strings.Builder
+	for ; rest != "" && rest[0] != '"'; rest = rest[1:] {
+		if rest[0] == '\\' {
+			if rest = rest[1:]; rest == "" || (rest[0] != '"' && rest[0] != '\\') {
+				return "", errors.New(`in a quoted idempotency key, only \" and \\ are escapes`)
+			}
+		}
+		key.WriteByte(rest[0])
+	}
+	if rest != `"` {
+		return "", errors.New("a quoted idempotency key must end with its closing quote")
+	}
+	return key.String(), nil
+}
