@@ -1,6 +1,7 @@
 package deduphttp_test
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -90,6 +91,16 @@ func TestWhichStatusesAreKept(t *testing.T) {
 			}, opts...)
 		}
 	}
+}
+
+func TestKeepServerErrorsKeepsTheKeyOfAHandlerThatGaveUp(t *testing.T) {
+	withKeys(t, func(s *site) {
+		s.work = takes(time.Minute)
+		ctx, cancel := context.WithTimeout(s.Context(), time.Second)
+		defer cancel()
+		s.send(keyed("k").WithContext(ctx))
+		s.want(keyed("k"), "410 no-response")
+	}, deduphttp.KeepServerErrors())
 }
 
 // lateHeader adds a header as the response goes out, as compressing middleware does.

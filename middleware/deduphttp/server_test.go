@@ -3,7 +3,6 @@ package deduphttp_test
 import (
 	"bufio"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -158,19 +157,23 @@ func TestHangUpBeforeAProxiedResponse(t *testing.T) {
 	}
 }
 
-func TestEndlessResponseLearnsOfAHangUp(t *testing.T) {
+func TestHandlerLearnsOfAHangUpOnlyInAResponseTooLargeToKeep(t *testing.T) {
 	s := newSite(t)
-	purchase, failure := modes["idempotency"](s), errors.New("the handler did not run")
+	purchase, sent := modes["idempotency"](s), 0
 	ctx, hangUp := context.WithCancel(t.Context())
 	s.work = func(w http.ResponseWriter, r *http.Request) {
 		hangUp()
 		<-r.Context().Value(clientGone{}).(<-chan struct{})
-		_, failure = w.Write(make([]byte, 64*dedup.MaxResult))
+		for chunk := make([]byte, 1024); sent < 64*dedup.MaxResult; sent += len(chunk) {
+			if _, err := w.Write(chunk); err != nil || http.NewResponseController(w).Flush() != nil {
+				return
+			}
+		}
 	}
 	addr, served := s.live()
 	fetch(to(addr, purchase()).WithContext(ctx))
-	if <-served; failure == nil || s.runs.Load() != 1 {
-		t.Errorf("the write returned %v", failure)
+	if <-served; sent < dedup.MaxResult || sent == 64*dedup.MaxResult {
+		t.Errorf("the handler stopped after %d bytes", sent)
 	}
 }
 
