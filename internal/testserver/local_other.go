@@ -3,6 +3,7 @@
 package testserver
 
 import (
+	"net"
 	"os"
 	"os/exec"
 )
@@ -11,3 +12,5 @@ import (
 func dieWithParent(*exec.Cmd) {}
 
 func killWithChildren(p *os.Process) error { return p.Kill() }
+
+func stopListening(l *net.TCPListener) { _ = l.Close() }

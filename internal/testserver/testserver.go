@@ -90,7 +90,7 @@ func reservePort(t testing.TB) int {
 		}
 		t.Cleanup(func() { _ = lock.Close() })
 		if probe, err := net.Listen("tcp", addr(port)); err == nil {
-			_ = probe.Close()
+			stopListening(probe.(*net.TCPListener))
 			return port
 		}
 	}
