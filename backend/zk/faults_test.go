@@ -148,3 +148,22 @@ func greeting(with []byte) testserver.Filter {
 		return chunk
 	}
 }
+
+func TestReadsAKeyThatNeverHoldsStill(t *testing.T) {
+	t.Parallel()
+	ctx, addr := t.Context(), startOne(t)
+	proxy, writer := testserver.NewProxy(t, addr), storetest.OpenStore(t, "zk://"+addr)
+	reader := storetest.OpenStore(t, "zk://"+proxy.Addr)
+	must(t, errOf(writer.Create(ctx, "busy", []byte{0}, time.Hour)))
+	const limit = 50
+	var writes atomic.Int32
+	proxy.FilterRequests(func(_ *testserver.Conn, chunk []byte) []byte {
+		if n := writes.Load(); n < limit && bytes.Contains(chunk, []byte("busy")) {
+			_, _ = writer.Swap(ctx, "busy", []byte{byte(n)}, []byte{byte(writes.Add(1))}, time.Hour) // a failure shows in the value
+		}
+		return chunk
+	})
+	if current, err := reader.Get(ctx, "busy"); err != nil || current[0] == 0 || writes.Load() == limit {
+		t.Errorf("Get = %v, %v after %d writes", current, err, writes.Load())
+	}
+}

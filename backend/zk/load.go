@@ -1,6 +1,7 @@
 package zk
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path"
@@ -30,12 +31,24 @@ func (t tree) load(path string) (*node, error) {
 	if n, err := t.readConfirmed(path); !errors.Is(err, errRefuted) {
 		return n, err
 	}
+	if n, err = t.read(path); err != nil {
+		return nil, err
+	}
 	after, err := t.lastChange(path)
 	switch {
 	case err != nil:
 		return nil, err
-	case after != before || t.conn.SessionID() != session:
+	case t.conn.SessionID() != session:
 		return nil, errChanged
+	case n != nil && n.stat.Mzxid > before:
+		// It was written during this call, so it stood then. A busy key might never hold still for a check.
+		return n, nil
+	case after != before:
+		return nil, errChanged
+	case n != nil:
+		if guarded, _, err := t.conn.Exists(n.guardPath()); err != nil || !guarded {
+			return nil, cmp.Or(err, fmt.Errorf("zk: %s lacks its child node; if it stays so, delete it", path))
+		}
 	}
 	return nil, &divergedError{server: server, session: session, path: path}
 }
@@ -69,13 +82,26 @@ func (t tree) confirm(n *node) (now int64, err error) {
 	)
 	switch {
 	case err == nil:
-		return results[clock].Stat.Mtime, nil
+		return results[clock].Stat.Mtime, t.confirmData(n)
 	case !conditionFailed(err):
 		return 0, err
 	case errors.Is(results[clock].Error, gozk.ErrNoNode):
 		return 0, t.makePath(t.clockPath())
 	}
 	return 0, errRefuted
+}
+
+// confirmData follows a write. An update that was never committed can have the
+// version of the one that was, but that has replaced it here by now.
+func (t tree) confirmData(n *node) error {
+	if n.stat.Version == 0 {
+		return nil // the guard names the data
+	}
+	_, stat, err := t.conn.Exists(n.path)
+	if err == nil && stat.Mzxid != n.stat.Mzxid {
+		return errRefuted
+	}
+	return err
 }
 
 // confirmAbsent rests on this: a Multi goes through a quorum even when it fails.

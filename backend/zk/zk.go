@@ -205,7 +205,7 @@ func call[T any](ctx context.Context, s *Store, try func() (T, error)) (zero T, 
 // leaveIfDiverged warns as well, since a retry on the next server hides the error.
 func (s *Store) leaveIfDiverged(ctx context.Context, err error) {
 	diverged, ok := errors.AsType[*divergedError](err)
-	if ok && s.moveOn != nil && s.left.Swap(diverged.session) != diverged.session {
+	if ok && s.moveOn != nil && s.tree.conn.SessionID() == diverged.session && s.left.Swap(diverged.session) != diverged.session {
 		slog.WarnContext(ctx, "dedup: leaving a ZooKeeper server", "error", err)
 		s.moveOn()
 	}

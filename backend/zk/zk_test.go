@@ -86,6 +86,11 @@ func TestGoldenNode(t *testing.T) {
 		t.Errorf("Swap = %q, %v", current, err)
 	}
 
+	must(t, conn.Delete(path+"/"+guard, -1))
+	if _, err := store.Get(ctx, "k"); err == nil || !strings.Contains(err.Error(), "lacks its child") {
+		t.Errorf("without the guard, Get fails with %v", err)
+	}
+
 	golden[0] = 2
 	must(t, errOf(conn.Set(path, golden, -1)))
 	if current, err := store.Create(ctx, "k", []byte("x"), time.Hour); err == nil {
