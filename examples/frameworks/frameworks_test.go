@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gin-gonic/gin"
 	"github.com/go-chi/chi/v5"
@@ -126,6 +127,43 @@ func TestEachModeInEachFramework(t *testing.T) {
 					t.Errorf("the handler ran %d times, want %d", runs, c.runs)
 				}
 			})
+		}
+	}
+}
+
+func TestGinWriterKeepsItsMethods(t *testing.T) {
+	g, err := dedup.Open(t.Context(), "memory://")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer g.Close()
+	gin.SetMode(gin.TestMode)
+	r := gin.New()
+	r.Use(func(c *gin.Context) { _ = c.Error(errors.New("not the handler's")) }, Gin(deduphttp.Idempotency(g, deduphttp.Everyone, deduphttp.Wait(time.Minute))))
+	r.POST("/deadline", func(c *gin.Context) {
+		if err := http.NewResponseController(c.Writer).SetWriteDeadline(time.Now().Add(time.Minute)); err != nil {
+			c.Status(http.StatusNotImplemented)
+		}
+	})
+	r.POST("/hijack", func(c *gin.Context) {
+		if conn, _, err := c.Writer.Hijack(); err == nil {
+			fmt.Fprint(conn, "HTTP/1.0 201 Created\r\n\r\n")
+			_ = conn.Close()
+		}
+	})
+	server := httptest.NewServer(r)
+	defer server.Close()
+	for path, statuses := range map[string][]int{"/deadline": {200, 200}, "/hijack": {201, 410}} {
+		for _, want := range statuses {
+			req := httptest.NewRequest(http.MethodPost, server.URL+path, nil)
+			req.RequestURI, req.Header = "", http.Header{"Idempotency-Key": {"k"}}
+			resp, err := server.Client().Do(req)
+			if err != nil {
+				t.Fatal(err)
+			}
+			if resp.Body.Close(); resp.StatusCode != want {
+				t.Errorf("%s answers %d, want %d", path, resp.StatusCode, want)
+			}
 		}
 	}
 }

@@ -3,6 +3,8 @@
 package frameworks
 
 import (
+	"bufio"
+	"net"
 	"net/http"
 
 	"github.com/gin-gonic/gin"
@@ -11,7 +13,7 @@ import (
 // Gin adapts one of deduphttp's middlewares.
 func Gin(protect func(http.Handler) http.Handler) gin.HandlerFunc {
 	return func(c *gin.Context) {
-		writer, request := c.Writer, c.Request
+		writer, request, earlierErrors := c.Writer, c.Request, len(c.Errors)
 		defer func() {
 			c.Writer, c.Request = writer, request
 			c.Abort() // the handlers have run, or must not
@@ -22,7 +24,7 @@ func Gin(protect func(http.Handler) http.Handler) gin.HandlerFunc {
 			case writer.Written():
 			case writer.Status() != http.StatusOK:
 				w.WriteHeader(writer.Status())
-			case len(c.Errors) > 0: // outer middleware has yet to render it
+			case len(c.Errors) > earlierErrors: // c.Error and no answer is a failure, for outer middleware to render
 				w.WriteHeader(http.StatusInternalServerError)
 			}
 		})).ServeHTTP(writer, request)
@@ -53,3 +55,9 @@ func (w ginWriter) Flush() {
 	w.WriteHeaderNow()
 	w.ResponseWriter.Flush()
 }
+
+func (w ginWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	return http.NewResponseController(w.watched).Hijack()
+}
+
+func (w ginWriter) Unwrap() http.ResponseWriter { return w.watched }

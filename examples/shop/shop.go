@@ -5,7 +5,6 @@ import (
 	"embed"
 	"fmt"
 	"html/template"
-	"log"
 	"net/http"
 	"time"
 
@@ -69,9 +68,8 @@ func (s *shop) showCheckout(w http.ResponseWriter, r *http.Request) {
 		r = r.Clone(r.Context())
 		r.Header.Set("Cookie", cookie.Name+"="+cookie.Value)
 	}
-	token, err := s.checkout.Field(w, r)
+	token, err := s.checkout.HiddenInput(w, r)
 	if err != nil {
-		log.Print(err)
 		http.Error(w, "The shop is closed for a moment.", http.StatusServiceUnavailable)
 		return
 	}

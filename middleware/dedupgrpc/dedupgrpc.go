@@ -31,7 +31,7 @@ type Caller func(context.Context) string
 
 // Everyone is the [Caller] for methods on which all clients share one scope. Any
 // client can then block or replay another's call.
-func Everyone(context.Context) string { return "*" }
+func Everyone(context.Context) string { return "urn:dedup:everyone" }
 
 // UnaryServerInterceptor runs the handler once for each caller, method and key. The
 // key is in the metadata "idempotency-key", and has at most 255 characters. A retry
@@ -94,7 +94,7 @@ func (i *interceptor) intercept(ctx context.Context, req any, info *grpc.UnarySe
 
 	var resp any
 	key := dedup.Key("grpc", caller, info.FullMethod, id) // part of the stored format
-	result, err := dedup.Do(context.WithoutCancel(ctx), i.guard, key, func(ctx context.Context) (_ []byte, err error) {
+	result, err := dedup.Do(detach(ctx), i.guard, key, func(ctx context.Context) (_ []byte, err error) {
 		if resp, err = handler(ctx, req); err != nil {
 			return nil, err
 		}
@@ -124,7 +124,7 @@ func (i *interceptor) protects(fullMethod string) bool {
 	if i.methods != nil {
 		return slices.Contains(i.methods, fullMethod)
 	}
-	if _, method := describe(fullMethod); method != nil {
+	if method := describe(fullMethod); method != nil {
 		if opts, _ := method.Options().(*descriptorpb.MethodOptions); opts.GetIdempotencyLevel() == descriptorpb.MethodOptions_NO_SIDE_EFFECTS {
 			return false
 		}
@@ -133,12 +133,12 @@ func (i *interceptor) protects(fullMethod string) bool {
 }
 
 // describe returns nil for what no generated code in this program has registered.
-func describe(fullMethod string) (protoreflect.ServiceDescriptor, protoreflect.MethodDescriptor) {
+func describe(fullMethod string) protoreflect.MethodDescriptor {
 	serviceName, methodName, _ := strings.Cut(strings.TrimPrefix(fullMethod, "/"), "/")
 	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(serviceName))
 	service, ok := found.(protoreflect.ServiceDescriptor)
 	if !ok {
-		return nil, nil
+		return nil
 	}
-	return service, service.Methods().ByName(protoreflect.Name(methodName))
+	return service.Methods().ByName(protoreflect.Name(methodName))
 }

@@ -167,7 +167,8 @@ func TestHandlersErrorPassesThroughAndFreesTheKey(t *testing.T) {
 
 func aMinute(ctx context.Context) error {
 	time.Sleep(time.Minute)
-	return errors.Join(ctx.Err(), storetest.ErrOf(dedup.Fence(ctx)))
+	md := metadata.Pairs("a", "b")
+	return errors.Join(ctx.Err(), storetest.ErrOf(dedup.Fence(ctx)), grpc.SetHeader(ctx, md), grpc.SetTrailer(ctx, md), grpc.SendHeader(ctx, md))
 }
 
 func TestClientsDeadlineDoesNotCancelTheHandler(t *testing.T) {
@@ -209,7 +210,7 @@ func TestMethods(t *testing.T) {
 		must(s, storetest.ErrOf(pb.NewTestServiceClient(s.conn).EmptyCall(s.Context(), &pb.Empty{})))
 	}, dedupgrpc.Methods(pb.TestService_UnaryCall_FullMethodName))
 
-	for _, name := range []string{"UnaryCall", "grpc.testing.TestService/UnaryCall", "/grpc.testing.TestService/UnaryCal", pb.TestService_FullDuplexCall_FullMethodName} {
+	for _, name := range []string{"UnaryCall", "grpc.testing.TestService/UnaryCall", "/grpc.testing.TestService/UnaryCal", "/grpc.testing.TestServic/UnaryCall", pb.TestService_FullDuplexCall_FullMethodName} {
 		if message := storetest.PanicOf(func() { dedupgrpc.Methods(name) }); !strings.Contains(message, name) {
 			t.Errorf("Methods(%q) panics with %q", name, message)
 		}

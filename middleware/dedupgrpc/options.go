@@ -18,9 +18,9 @@ func Methods(fullNames ...string) Option {
 	require(len(fullNames) > 0, "Methods needs one or more names")
 	for _, name := range fullNames {
 		// A mistyped name would leave its method unprotected.
-		require(strings.HasPrefix(name, "/") && strings.Count(name, "/") == 2, `the method %q must have the form "/package.Service/Method"`, name)
-		service, method := describe(name)
-		require(service == nil || (method != nil && !method.IsStreamingClient() && !method.IsStreamingServer()), "there is no unary method %q", name)
+		method := describe(name)
+		require(strings.HasPrefix(name, "/") && method != nil && !method.IsStreamingClient() && !method.IsStreamingServer(),
+			`this program has no unary method %q; a name has the form "/package.Service/Method"`, name)
 	}
 	return func(i *interceptor) { i.methods = append(i.methods, fullNames...) }
 }

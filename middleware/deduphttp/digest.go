@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"io"
 	"maps"
+	"mime"
 	"mime/multipart"
 	"slices"
 	"strings"
@@ -34,29 +35,38 @@ func (p *payload) digest() ([]byte, error) {
 	return sum(data), nil
 }
 
-// digestOf covers every value of the named fields, in the body and then in the query.
 func (p *payload) digestOf(names []string) ([]byte, error) {
 	var data []byte
 	for _, name := range names {
-		var values []byte
-		if p.kind == bodyJSON {
-			if member := findMember(p.body, name); member != nil {
-				values, _ = appendJSON(values, member)
-			}
-		}
-		for _, value := range slices.Concat(p.form.Value[name], p.query[name]) {
-			values = appendText(values, value)
-		}
-		values, err := appendFiles(values, p.form.File[name])
+		values, err := p.field(name)
 		if err != nil {
 			return nil, err
-		}
-		if len(values) == 0 {
-			return nil, p.missing(name)
 		}
 		data = appendSized(appendSized(data, name), values)
 	}
 	return sum(data), nil
+}
+
+// field does not guess which of two values the handler will take.
+func (p *payload) field(name string) ([]byte, error) {
+	inBody, err := appendFiles(appendTexts(nil, p.form.Value[name]), p.form.File[name])
+	if p.kind == bodyJSON {
+		var member []byte
+		if member, err = findMember(p.body, name); member != nil {
+			inBody, _ = appendJSON(nil, member)
+		}
+	}
+	switch inQuery := appendTexts(nil, p.query[name]); {
+	case err != nil:
+		return nil, err
+	case inBody == nil && inQuery == nil:
+		return nil, p.missing(name)
+	case inBody == nil:
+		return inQuery, nil
+	case inQuery != nil && !bytes.Equal(inBody, inQuery):
+		return nil, problemf(ProblemAmbiguousField, "The field %q differs between the body and the query.", name)
+	}
+	return inBody, nil
 }
 
 func (p *payload) missing(name string) *Problem {
@@ -95,7 +105,9 @@ func appendFiles(data []byte, files []*multipart.FileHeader) ([]byte, error) {
 		if _ = file.Close(); err != nil {
 			return nil, err
 		}
-		data = hash.Sum(appendSized(append(data, 'u'), header.Filename))
+		// header.Filename lacks the folders.
+		_, disposition, _ := mime.ParseMediaType(header.Header.Get("Content-Disposition"))
+		data = hash.Sum(appendSized(append(data, 'u'), disposition["filename"]))
 	}
 	return data, nil
 }
@@ -126,6 +138,13 @@ func appendCount(data []byte, count int) []byte { return binary.AppendUvarint(da
 
 func appendText[T string | []byte](data []byte, text T) []byte {
 	return appendSized(append(data, 's'), text)
+}
+
+func appendTexts(data []byte, texts []string) []byte {
+	for _, text := range texts {
+		data = appendText(data, text)
+	}
+	return data
 }
 
 func sum(data []byte) []byte {

@@ -1,6 +1,7 @@
 package deduphttp
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"html/template"
@@ -56,7 +57,7 @@ func TokenTTL(d time.Duration) FormOption {
 //
 // If next fails, the token is spent all the same. So a response of 400 or above
 // carries the next token in its [TokenHeader]. A handler that shows the form
-// again calls [Form.Field].
+// again calls [Form.HiddenInput].
 func (f *Form) Protect(next http.Handler) http.Handler { return f.protect(next, f.handle) }
 
 // IssueToken is a handler for scripts. It answers with a new token, in the
@@ -73,15 +74,15 @@ func (f *Form) IssueToken(w http.ResponseWriter, r *http.Request) {
 	_ = json.NewEncoder(w).Encode(map[string]string{"token": token}) // fails only if the client has gone
 }
 
-// Field returns a hidden input with a new token, for a form that is rendered on the
+// HiddenInput returns an input with a new token, for a form that is rendered on the
 // server. Call it before anything is written to w. Its error is a *[Problem].
 //
 // It sets Cache-Control to "private, no-cache". Do not change that to no-store:
 // the Back button would then fetch a new token, and the form could be sent again.
-func (f *Form) Field(w http.ResponseWriter, r *http.Request) (template.HTML, error) {
+func (f *Form) HiddenInput(w http.ResponseWriter, r *http.Request) (template.HTML, error) {
 	token, err := f.issue(r)
 	if err != nil {
-		return "", problemOf(err)
+		return "", f.explain(r, err)
 	}
 	w.Header().Set("Cache-Control", "private, no-cache")
 	return template.HTML(`<input type="hidden" name="` + TokenField + `" value="` + token + `">`), nil
@@ -115,22 +116,24 @@ func (f *Form) handle(w http.ResponseWriter, req *request, next http.Handler) er
 	case err != nil:
 		return err
 	}
-	f.serve(req.ctx, &watcher{client: w, beforeHeader: func(status int) {
+	out := &watcher{client: w, beforeHeader: func(status int) {
 		if status >= http.StatusBadRequest {
 			f.handOutNext(w.Header(), req)
 		}
-	}}, req, next)
+	}}
+	defer out.commit(http.StatusInternalServerError) // after a panic, for outer middleware that answers
+	f.serve(req.ctx, out, req, next)
 	return nil
 }
 
 func (f *Form) handOutNext(header http.Header, req *request) {
-	token, err := f.guard.Issue(req.ctx, f.subject(req.caller), f.ttl)
+	token, err := f.guard.Issue(context.WithoutCancel(req.ctx), f.subject(req.caller), f.ttl)
 	if err != nil {
 		f.log(req.ctx, slog.LevelWarn, "dedup: a failed request goes without its next token", req.Request, err)
 		return
 	}
 	header.Set(TokenHeader, token)
-	if header.Get("Cache-Control") == "" { // Field has its reason for another value
+	if header.Get("Cache-Control") == "" { // HiddenInput has its reason for another value
 		header.Set("Cache-Control", "no-store")
 	}
 }

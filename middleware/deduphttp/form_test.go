@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/middleware/deduphttp"
 )
 
@@ -61,6 +63,12 @@ func TestFailedHandlerSpendsTheTokenAndHandsOutTheNext(t *testing.T) {
 		s.work = nil
 		s.want(tea(deduphttp.TokenHeader, token), "409 used-token")
 		s.want(tea(deduphttp.TokenHeader, failed.Header.Get(deduphttp.TokenHeader)), "200 run 2")
+
+		w := httptest.NewRecorder()
+		s.work = func(http.ResponseWriter, *http.Request) { panic("oops") }
+		storetest.PanicOf(func() { s.ServeHTTP(w, tea(deduphttp.TokenHeader, s.token(form))) })
+		s.work = nil
+		s.want(tea(deduphttp.TokenHeader, w.Header().Get(deduphttp.TokenHeader)), "200 run 4")
 	})
 }
 
@@ -82,16 +90,20 @@ func TestIssuing(t *testing.T) {
 		s.wantHeader(w.Result(), "Cache-Control", "no-store")
 
 		w = httptest.NewRecorder()
-		field, err := form.Field(w, tea())
+		field, err := form.HiddenInput(w, tea())
 		must(s, err)
 		s.wantHeader(w.Result(), "Cache-Control", "private, no-cache")
 		s.want(post("/pay", regexp.MustCompile(`^<input type="hidden" name="(.+)" value="(.+)">$`).ReplaceAllString(string(field), "$1=$2")), "200 run 1")
 
 		w = httptest.NewRecorder()
 		form.IssueToken(w, tea("User", ""))
-		_, err = form.Field(w, tea("User", ""))
+		_, err = form.HiddenInput(w, tea("User", ""))
 		if p, ok := errors.AsType[*deduphttp.Problem](err); !ok || p.Status != w.Code || w.Code != http.StatusUnauthorized {
-			s.Errorf("for an unknown caller, IssueToken answers %d, and Field %v", w.Code, err)
+			s.Errorf("for an unknown caller, IssueToken answers %d, and HiddenInput %v", w.Code, err)
+		}
+		must(s, s.store.Close())
+		if _, err := form.HiddenInput(w, tea()); !errors.Is(err, dedup.ErrUnavailable) {
+			s.Errorf("in an outage, HiddenInput fails with %v", err)
 		}
 	})
 }

@@ -149,11 +149,14 @@ func (i *idempotency) record(ctx context.Context, w http.ResponseWriter, req *re
 	out := &watcher{client: w, keepBody: true, beforeHeader: func(int) { first.header = headerChanges(outer, w.Header()) }}
 	i.serve(ctx, out, req, next)
 	switch status := out.status; {
-	case status == http.StatusRequestTimeout, status == http.StatusTooEarly, status == http.StatusTooManyRequests,
+	case out.refused, status == http.StatusRequestTimeout, status == http.StatusTooEarly, status == http.StatusTooManyRequests,
 		status >= http.StatusInternalServerError && !i.keepServerErrors:
 		return nil, errRetryable
 	case status == http.StatusSwitchingProtocols, status == statusGaveUp:
 		return nil, nil
+	}
+	if out.flushedEmpty && len(w.Header()["Content-Type"]) == 0 {
+		first.header = append(first.header, headerChange{op: opClear, name: "Content-Type"})
 	}
 	first.status, first.body = out.status, out.body
 	return first.encode(), nil

@@ -55,6 +55,11 @@ func TestOptionalKeyFromAField(t *testing.T) {
 		s.want(keyed("ignored"), "200 tea2")
 		s.want(post("/pay", "item=tea&id=7"), "200 tea3")
 		s.want(post("/pay", "id=7&item=tea"), "200 replayed tea3")
+
+		s.work = func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, r.ParseMultipartForm(0), r.Form["item"]) }
+		r := upload("x", "item=tea", "id=8")
+		must(s, r.ParseForm())
+		s.want(r, "200 <nil> [tea]$")
 	}, deduphttp.OptionalKey(), deduphttp.KeyFrom(func(r *http.Request) string { return r.FormValue("id") }))
 }
 
@@ -101,6 +106,17 @@ func TestKeepServerErrorsKeepsTheKeyOfAHandlerThatGaveUp(t *testing.T) {
 		s.send(keyed("k").WithContext(ctx))
 		s.want(keyed("k"), "410 no-response")
 	}, deduphttp.KeepServerErrors())
+}
+
+func TestInnerRefusalIsNotKept(t *testing.T) {
+	withKeys(t, func(s *site) {
+		outer, inner := s.protect, deduphttp.Lock(s.g, user, "pay")
+		s.protect = func(next http.Handler) http.Handler { return outer(inner(next)) }
+		s.want(keyed("a"), "200 run 1")
+		s.wantHeader(s.want(keyed("b"), "409 duplicate"), "Dedup-Refusal", "urn:dedup:duplicate")
+		time.Sleep(2 * time.Second)
+		s.want(keyed("b"), "200 run 2")
+	})
 }
 
 // lateHeader adds a header as the response goes out, as compressing middleware does.

@@ -104,18 +104,29 @@ func canonicalNumber(number string) string {
 }
 
 // findMember returns the value at a name or at a dotted path, or nil if that is missing or null.
-func findMember(text []byte, name string) []byte {
+func findMember(text []byte, name string) ([]byte, error) {
 	var members map[string]json.RawMessage
 	if json.Unmarshal(text, &members) != nil {
-		return nil // not an object
+		return nil, nil // not an object
 	}
-	if value, ok := members[name]; ok && string(value) != "null" {
-		return value
+	outer, inner, nested := strings.Cut(name, ".")
+	if _, literal := members[name]; literal {
+		outer, nested = name, false
 	}
-	if outer, inner, nested := strings.Cut(name, "."); nested {
-		return findMember(members[outer], inner)
+	value, found := members[outer]
+	for other := range members {
+		// encoding/json would take either.
+		if found && other != outer && strings.EqualFold(other, outer) {
+			return nil, problemf(ProblemAmbiguousField, "The field %q is there twice, in different case.", outer)
+		}
 	}
-	return nil
+	if nested {
+		return findMember(value, inner)
+	}
+	if string(value) == "null" {
+		return nil, nil
+	}
+	return value, nil
 }
 
 func skipSpace(text []byte) []byte { return bytes.TrimLeft(text, " \t\r\n") }

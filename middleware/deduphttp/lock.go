@@ -46,7 +46,8 @@ func Window(d time.Duration) LockOption {
 
 // Fields makes requests the same if these fields are, whatever else they hold. A
 // name is looked up in the JSON or form body and in the query, and "order.id" also
-// finds a member of a nested JSON object. A request without one of them gets a 400.
+// finds a member of a nested JSON object. A request gets a 400 if one of them is
+// missing or ambiguous.
 func Fields(names ...string) LockOption {
 	require(len(names) > 0 && !slices.Contains(names, ""), "Fields needs one or more names, and no empty one")
 	return lockOption(func(l *lock) { l.fields = slices.Compact(slices.Sorted(slices.Values(slices.Concat(l.fields, names)))) })
@@ -103,7 +104,7 @@ func (l *lock) handle(w http.ResponseWriter, req *request, next http.Handler) er
 		}
 	}()
 	l.serve(held, out, req, next)
-	succeeded = out.status < http.StatusBadRequest
+	succeeded = out.status < http.StatusBadRequest && !out.refused
 	return nil
 }
 

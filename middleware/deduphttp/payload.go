@@ -10,7 +10,7 @@ import (
 	"strings"
 )
 
-var errBodyTaken = errors.New("deduphttp: outer middleware or the Caller has read the body, and not put it back")
+var errBodyTaken = errors.New("deduphttp: outer middleware or the Caller has read the body and not put it back, or has shortened it and not its ContentLength")
 
 // A payload is the query and the body of a request, parsed as far as they can be.
 // Parsing never fails: what is malformed counts byte for byte, and is left for
@@ -48,28 +48,21 @@ func payloadOf(req *request) (*payload, error) {
 	}
 	// With a malformed parameter the type is still returned.
 	p.mediaType, p.params, _ = mime.ParseMediaType(req.Header.Get("Content-Type"))
-	if len(req.body) == 0 {
-		return p, p.takeParsedForm(req)
-	}
-	if !p.parseJSON() {
+	// Outer middleware may have read the body, as to look for a CSRF token. To go by
+	// what it left would make different requests the same.
+	switch upload := req.MultipartForm; {
+	case upload != nil && len(upload.Value)+len(upload.File) > 0:
+		p.kind, p.form = bodyForm, *upload
+	case len(req.body) == 0 && req.PostForm != nil && p.mediaType == typeForm:
+		p.kind, p.form.Value = bodyForm, req.PostForm
+	case int64(len(req.body)) < req.ContentLength && (len(req.body) == 0 || req.Header.Get("Content-Encoding") == ""):
+		return nil, errBodyTaken
+	case len(req.body) == 0:
+		p.kind = bodyForm
+	case !p.parseJSON():
 		p.parseForm()
 	}
 	return p, nil
-}
-
-// takeParsedForm is for a body that is gone, as after middleware that looked for a
-// CSRF token. To take it for empty would make all such requests the same.
-func (p *payload) takeParsedForm(req *request) error {
-	p.kind = bodyForm
-	switch {
-	case req.MultipartForm != nil && p.mediaType == typeMultipart:
-		p.form = *req.MultipartForm
-	case req.PostForm != nil && p.mediaType == typeForm:
-		p.form.Value = req.PostForm
-	case req.ContentLength > 0:
-		return errBodyTaken
-	}
-	return nil
 }
 
 // parseJSON also takes an object or array under the types that fetch and curl -d

@@ -6,6 +6,7 @@ import (
 	"io"
 	"mime/multipart"
 	"net/http"
+	"path"
 	"strings"
 	"testing"
 
@@ -14,7 +15,7 @@ import (
 
 func jsonBody(body string) *http.Request { return post("/pay", body, "Content-Type", typeJSON) }
 
-// upload takes fields as "name=value", and files as "@name=content".
+// upload takes fields as "name=value", and files as "@name=content" or "@folder/name=content".
 func upload(boundary string, fields ...string) *http.Request {
 	var body bytes.Buffer
 	w := multipart.NewWriter(&body)
@@ -22,7 +23,7 @@ func upload(boundary string, fields ...string) *http.Request {
 	for _, field := range fields {
 		name, value, _ := strings.Cut(field, "=")
 		if name, isFile := strings.CutPrefix(name, "@"); isFile {
-			part, _ := w.CreateFormFile(name, "file.txt")
+			part, _ := w.CreateFormFile(path.Base(name), path.Join(path.Dir(name), "file.txt"))
 			fmt.Fprint(part, value)
 		} else {
 			_ = w.WriteField(name, value)
@@ -93,6 +94,7 @@ func TestSameRequestSpelledDifferently(t *testing.T) {
 
 			same(upload("x", "a=1", "b=2", "@f=cat"), upload("y", "@f=cat", "b=2", "a=1"), parsed(upload("z", "a=1", "b=2", "@f=cat"))),
 			same(upload("x", "a=1", "b=2", "@f=car")), same(upload("x", "a=1", "b=2", "@g=cat")), same(upload("x", "a=1", "b=2"), post("/pay", "b=2&a=1")),
+			same(upload("x", "@a/f=cat")), same(upload("x", "@b/f=cat")),
 			same(mixed("x", "one"), mixed("y", "one")), same(mixed("x", "two")),
 
 			same(post("/pay", "<a/>", "Content-Type", "text/xml"), post("/pay", "<a/>", "Content-Type", "text/xml; charset=utf-8")),
@@ -113,16 +115,18 @@ func TestFields(t *testing.T) {
 				jsonBody(`{"sent":2, "order.id":"7", "phone":"\u0031"}`),
 				post("/pay?phone=1", `{"order":{"id":"7"}}`, "Content-Type", typeJSON),
 				post("/pay?order.id=7&phone=1&sent=3", ""),
-				post("/pay", "phone=1&order.id=7&sent=4"),
+				post("/pay?phone=1", "phone=1&order.id=7&sent=4"),
 				upload("x", "order.id=7", "phone=1", "@photo=cat"),
 			),
-			same(post("/pay", "phone=7&order.id=1")), same(post("/pay?phone=2", "phone=1&order.id=7")), same(post("/pay", "phone=&order.id=7")),
+			same(post("/pay", "phone=7&order.id=1")), same(post("/pay", "phone=&order.id=7")),
 			same(jsonBody(`{"phone":"1","order":{"id":1234567890123456788}}`)), same(jsonBody(`{"phone":"1","order":{"id":1234567890123456789}}`)),
 			same(upload("x", "order.id=7", "@phone=a"), upload("y", "order.id=7", "@phone=a")), same(upload("x", "order.id=7", "@phone=b")),
 		)
 		s.want(post("/pay", "order.id=7"), `400 missing-field: The field "phone" is missing.`)
 		s.want(jsonBody(`{"phone":null,"order":{"id":7}}`), `400 missing-field: The field "phone" is missing.`)
 		s.want(jsonBody(`{"phone":"1","order":[7]}`), `400 missing-field: The field "order.id" is missing.`)
+		s.want(post("/pay?phone=2", "phone=1&order.id=7"), `400 ambiguous-field: The field "phone" differs`)
+		s.want(jsonBody(`{"phone":"1","order":{"id":"7","ID":"8"}}`), `400 ambiguous-field: The field "id" is there twice`)
 		s.want(jsonBody(`{"phone":"1",}`), `400 missing-field: The field "order.id" is missing: the body is not valid JSON.`)
 	})
 }
@@ -130,10 +134,12 @@ func TestFields(t *testing.T) {
 func TestBodyThatOuterMiddlewareTookIsAnError(t *testing.T) {
 	onSite(t, func(s *site) {
 		s.protect = deduphttp.Lock(s.g, user, "pay", s.logger)
-		r := parsed(jsonBody(`{"a":1}`))
-		_, _ = io.Copy(io.Discard, r.Body)
-		if s.want(r, "500 internal"); !strings.Contains(s.log.String(), "has read the body") {
-			s.Errorf("the log has %q", &s.log)
+		for _, taken := range []int64{7, 8} {
+			r := parsed(jsonBody("{\"a\":1}\n"))
+			_, _ = io.CopyN(io.Discard, r.Body, taken)
+			if s.want(r, "500 internal"); !strings.Contains(s.log.String(), "has read the body") {
+				s.Errorf("the log has %q", &s.log)
+			}
 		}
 	})
 }

@@ -27,6 +27,7 @@ type ProblemType string
 const (
 	ProblemDuplicate      ProblemType = "urn:dedup:duplicate"       // 409 from [Lock]
 	ProblemMissingField   ProblemType = "urn:dedup:missing-field"   // 400 from [Lock]
+	ProblemAmbiguousField ProblemType = "urn:dedup:ambiguous-field" // 400 from [Lock]
 	ProblemUsedToken      ProblemType = "urn:dedup:used-token"      // 409 from a [Form]
 	ProblemMissingToken   ProblemType = "urn:dedup:missing-token"   // 400 from a [Form]
 	ProblemInvalidToken   ProblemType = "urn:dedup:invalid-token"   // 400 from a [Form]
@@ -40,9 +41,13 @@ const (
 	ProblemBodyTooLarge   ProblemType = "urn:dedup:body-too-large"  // 413
 	ProblemPathTooLong    ProblemType = "urn:dedup:path-too-long"   // 414
 	ProblemUnavailable    ProblemType = "urn:dedup:unavailable"     // 503: the store is down
-	ProblemInterrupted    ProblemType = "urn:dedup:interrupted"     // 503: the handler lost its lease, and gave up
+	ProblemInterrupted    ProblemType = "urn:dedup:interrupted"     // 503: the handler was cancelled, and did not answer
 	ProblemInternal       ProblemType = "urn:dedup:internal"        // 500
 )
+
+// refusalHeader has the type of a refusal, also of one that OnRefusal has replaced.
+// By it, one of these middlewares tells another's refusal from the handler's answer.
+const refusalHeader = "Dedup-Refusal"
 
 // A duplicate is never a 429, which clients retry by themselves.
 var problems = map[ProblemType]struct {
@@ -51,6 +56,7 @@ var problems = map[ProblemType]struct {
 }{
 	ProblemDuplicate:      {http.StatusConflict, "Duplicate request", "This request was sent a moment ago."},
 	ProblemMissingField:   {http.StatusBadRequest, "Missing field", ""},
+	ProblemAmbiguousField: {http.StatusBadRequest, "Ambiguous field", ""},
 	ProblemUsedToken:      {http.StatusConflict, "Token already used", "This form has already been sent."},
 	ProblemMissingToken:   {http.StatusBadRequest, "Missing token", "Send a token in the header " + TokenHeader + " or the form field " + TokenField + "."},
 	ProblemInvalidToken:   {http.StatusBadRequest, "Invalid token", "The token has expired, or is not for this form. Load the form again."},
@@ -92,7 +98,15 @@ func problemOf(err error) *Problem {
 	return p
 }
 
-func (p *Problem) Error() string { return "deduphttp: " + p.Title + ": " + p.Detail }
+func (p *Problem) Error() string {
+	if p.Err != nil {
+		return "deduphttp: " + p.Title + ": " + p.Err.Error()
+	}
+	return "deduphttp: " + p.Title + ": " + p.Detail
+}
+
+// Unwrap returns Err.
+func (p *Problem) Unwrap() error { return p.Err }
 
 func (p *Problem) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	w.Header().Set("Content-Type", "application/problem+json")

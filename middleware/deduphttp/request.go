@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"net/http"
 	"net/url"
 	"strings"
@@ -72,6 +73,7 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, erro
 func (req *request) copyWith(ctx context.Context) *http.Request {
 	r := req.WithContext(ctx)
 	r.Body = io.NopCloser(bytes.NewReader(req.body))
+	r.Form, r.PostForm = maps.Clone(r.Form), maps.Clone(r.PostForm) // ParseMultipartForm adds to them
 	req.copies = append(req.copies, r)
 	return r
 }

@@ -3,7 +3,6 @@ package deduphttp
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
@@ -18,7 +17,7 @@ type Caller func(*http.Request) string
 
 // Everyone is the [Caller] for a route on which all clients share one scope, such
 // as a webhook. Any client can then block or replay another's request.
-func Everyone(*http.Request) string { return "*" }
+func Everyone(*http.Request) string { return "urn:dedup:everyone" }
 
 // A route is what the three modes have in common.
 type route struct {
@@ -71,7 +70,8 @@ func (rt *route) identify(r *http.Request) (string, error) {
 	return caller, nil
 }
 
-func (rt *route) refuse(w http.ResponseWriter, r *http.Request, err error) {
+// explain logs the cause of err, and returns what to tell the client.
+func (rt *route) explain(r *http.Request, err error) *Problem {
 	p := problemOf(err)
 	if p.Err != nil {
 		rt.log(r.Context(), slog.LevelError, "dedup: refused a request", r, p.Err)
@@ -79,6 +79,12 @@ func (rt *route) refuse(w http.ResponseWriter, r *http.Request, err error) {
 	if message, ok := rt.messages[p.Type]; ok {
 		p.Detail = message
 	}
+	return p
+}
+
+func (rt *route) refuse(w http.ResponseWriter, r *http.Request, err error) {
+	p := rt.explain(r, err)
+	w.Header().Set(refusalHeader, string(p.Type))
 	w.Header().Set("Cache-Control", "no-store")
 	if rt.onRefusal != nil {
 		rt.onRefusal(w, r, p)
@@ -91,20 +97,23 @@ func (rt *route) log(ctx context.Context, level slog.Level, message string, r *h
 	cmp.Or(rt.logger, slog.Default()).Log(ctx, level, message, "method", r.Method, "path", r.URL.Path, "error", err)
 }
 
-// serve runs the handler. If ctx has ended and the handler has written nothing, it
-// gave up, and net/http's implicit 200 must not count as a success.
+// serve runs the handler, and leaves its status in w.
 func (rt *route) serve(ctx context.Context, w *watcher, req *request, next http.Handler) {
+	defer func() {
+		// A handler that aborts because its client has gone has not failed.
+		if w.toldOfHangUp {
+			if p := recover(); p != nil && p != http.ErrAbortHandler { //nolint:errorlint // net/http compares it so too
+				panic(p)
+			}
+		}
+	}()
 	next.ServeHTTP(w.wrap(), req.copyWith(ctx))
-	switch cause := context.Cause(ctx); {
-	case w.status != 0:
-	case cause == nil:
-		w.commit(http.StatusOK)
-	case errors.Is(cause, dedup.ErrLeaseLost):
+	if cause := context.Cause(ctx); cause != nil && w.status == 0 {
+		// It may have given up, so net/http's implicit 200 must not stand.
 		p := newProblem(ProblemInterrupted)
 		p.Err = cause
-		rt.refuse(w.client, req.copyWith(ctx), p)
-		w.status = statusGaveUp
-	default: // the middleware that set the deadline answers
+		rt.refuse(w.wrap(), req.copyWith(ctx), p)
 		w.status = statusGaveUp
 	}
+	w.commit(http.StatusOK)
 }

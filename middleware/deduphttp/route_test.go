@@ -58,7 +58,7 @@ func TestOuterDeadlineDoesCancel(t *testing.T) {
 		s.work = takes(time.Minute)
 		ctx, cancel := context.WithTimeout(s.Context(), time.Second)
 		defer cancel()
-		s.want(purchase().WithContext(ctx), "200 $") // that is for outer middleware to answer
+		s.want(purchase().WithContext(ctx), "503 interrupted")
 
 		if s.work = nil; purchase().Header.Get(deduphttp.TokenHeader) == "" {
 			s.want(purchase(), "200 run 2")

@@ -125,9 +125,31 @@ func TestEachWayToRespondIsReplayed(t *testing.T) {
 	}
 }
 
+func TestReplayGainsNoContentType(t *testing.T) {
+	s := newSite(t)
+	purchase := modes["idempotency"](s)
+	s.work = func(w http.ResponseWriter, _ *http.Request) {
+		w.(http.Flusher).Flush()
+		fmt.Fprint(w, "<html>")
+	}
+	addr, served := s.live()
+	for range 2 {
+		resp, err := http.DefaultClient.Do(to(addr, purchase()))
+		must(t, err)
+		describe(resp)
+		s.wantHeader(resp, "Content-Type", "")
+		<-served
+	}
+}
+
 // A ReverseProxy cancels its request when the client goes, and panics if a write fails.
 func TestHangUpBeforeAProxiedResponse(t *testing.T) {
-	receipt := strings.Repeat("x", dedup.MaxResult-1000)
+	testHangUpBeforeAProxiedResponse(t, dedup.MaxResult-1000, "200 replayed "+strings.Repeat("x", dedup.MaxResult-1000))
+	testHangUpBeforeAProxiedResponse(t, 16*dedup.MaxResult, "410 no-response")
+}
+
+func testHangUpBeforeAProxiedResponse(t *testing.T, size int, replay string) {
+	receipt := strings.Repeat("x", size)
 	for name, setUp := range modes {
 		t.Run(name, func(t *testing.T) {
 			var orders atomic.Int64
@@ -150,7 +172,7 @@ func TestHangUpBeforeAProxiedResponse(t *testing.T) {
 			fetch(to(addr, purchase()).WithContext(ctx))
 			<-served
 			got := fetch(to(addr, purchase()))
-			if orders.Load() != 1 || (got != "200 replayed "+receipt && !strings.HasPrefix(got, "409 ")) {
+			if orders.Load() != 1 || (!strings.HasPrefix(got, replay) && !strings.HasPrefix(got, "409 ")) {
 				t.Errorf("%d orders, and then %d bytes: %.100s", orders.Load(), len(got), got)
 			}
 		})

@@ -25,6 +25,10 @@ type watcher struct {
 	status int // 0 until it is decided, and 101 after a Hijack
 	size   int
 	body   []byte // at most one byte over MaxResult
+
+	refused      bool // by one of these middlewares, further in
+	flushedEmpty bool // so net/http did not guess a Content-Type
+	toldOfHangUp bool
 }
 
 // wrap returns a writer with the same optional methods as the client's.
@@ -44,13 +48,13 @@ func (w *watcher) wrap() http.ResponseWriter {
 		},
 		Flush: func(flush httpsnoop.FlushFunc) httpsnoop.FlushFunc {
 			return func() {
-				w.commit(http.StatusOK)
+				w.beforeFlush()
 				flush()
 			}
 		},
 		FlushError: func(flush httpsnoop.FlushErrorFunc) httpsnoop.FlushErrorFunc {
 			return func() error {
-				w.commit(http.StatusOK)
+				w.beforeFlush()
 				return w.hideHangUp(flush())
 			}
 		},
@@ -71,9 +75,16 @@ func (w *watcher) commit(status int) {
 	if w.status != 0 {
 		return
 	}
-	if w.status = status; w.beforeHeader != nil {
+	refusal := ProblemType(w.client.Header().Get(refusalHeader))
+	w.status, w.refused = status, refusal != "" && refusal != ProblemInterrupted
+	if w.beforeHeader != nil {
 		w.beforeHeader(status)
 	}
+}
+
+func (w *watcher) beforeFlush() {
+	w.commit(http.StatusOK)
+	w.flushedEmpty = w.flushedEmpty || w.size == 0
 }
 
 func (w *watcher) Write(p []byte) (int, error) {
@@ -92,13 +103,16 @@ func (w *watcher) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// hideHangUp lets the handler finish a response that is small enough to keep. On an
-// error it would stop halfway, or panic and so free the key of work that was done.
+// hideHangUp lets the handler finish a response that is small enough to keep.
 func (w *watcher) hideHangUp(err error) error {
-	if w.size > dedup.MaxResult || isHandlersFault(err) {
+	if err == nil || isHandlersFault(err) {
 		return err
 	}
-	return nil
+	if w.size <= dedup.MaxResult {
+		return nil
+	}
+	w.toldOfHangUp = true
+	return err
 }
 
 func isHandlersFault(err error) bool {
