@@ -3,7 +3,7 @@ GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 MODULES := . examples/frameworks
 SEED ?= 1
 
-.PHONY: test faults lint
+.PHONY: test faults kills lint
 
 # Runs every test. A missing server is a failure, not a skip.
 test:
@@ -13,6 +13,10 @@ test:
 # The long run of the fault suite. ON=etcd picks one deployment.
 faults:
 	scripts/with-servers go test -v -count=1 -timeout 2h ./internal/faults -run TestUnderFaults -parallel 3 -long -on '$(ON)' -seed $(SEED)
+
+# The brokers' tests with more kills.
+kills:
+	scripts/with-servers go test -v -count=1 -timeout 30m ./mq/dedupnats ./mq/deduprabbit ./mq/dedupkafka -kills 20
 
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt would change: $$unformatted"; exit 1; }

@@ -12,6 +12,7 @@ func TestPackagesPullInOnlyTheirOwnClients(t *testing.T) {
 	for pkg, allowed := range map[string][]string{
 		".":                      nil,
 		"./backend":              nil,
+		"./mq":                   nil,
 		"./backend/memory":       nil,
 		"./middleware/deduphttp": {"github.com/felixge/httpsnoop"},
 		"./backend/zk":           {"github.com/go-zookeeper/zk"},

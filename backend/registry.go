@@ -28,11 +28,13 @@ var (
 
 // bundled names the package for each family of schemes in this module.
 var bundled = map[string]string{
-	"etcd":   "etcd",
-	"zk":     "zk",
-	"memory": "memory",
-	"redis":  "redis",
-	"rediss": "redis",
+	"etcd":       "etcd",
+	"zk":         "zk",
+	"memory":     "memory",
+	"postgres":   "postgres",
+	"postgresql": "postgres",
+	"redis":      "redis",
+	"rediss":     "redis",
 }
 
 // Register makes URLs of a scheme available to [Open]. params lists the query

@@ -16,9 +16,17 @@ import (
 // timeout is that of the Guards that are put through an outage.
 const timeout = time.Second
 
+// A Server is what [Outages] needs of a [testserver.Server].
+type Server interface {
+	Freeze()
+	Thaw()
+	Kill()
+	Start()
+}
+
 // Outages checks that all calls fail closed while server is frozen or down, and
 // that the same Guard works again afterwards.
-func Outages(t *testing.T, server *testserver.Server, store backend.Store) {
+func Outages(t *testing.T, server Server, store backend.Store) {
 	g := New(t, store, dedup.WithTimeout(timeout))
 	Recovers(t, g)
 

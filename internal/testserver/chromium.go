@@ -2,7 +2,6 @@ package testserver
 
 import (
 	"fmt"
-	"net"
 	"testing"
 )
 
@@ -16,12 +15,6 @@ func StartChromium(t testing.TB, flags ...string) (url string) {
 		"--disable-gpu", "--disable-dev-shm-usage", "--disable-prompt-on-repost", "--disable-background-networking", "--disable-component-update",
 		"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE " + loopback, fmt.Sprint("--remote-debugging-port=", port),
 	}, flags...)})
-	Eventually(t, "Chromium", func() error {
-		conn, err := net.Dial("tcp", addr(port))
-		if err != nil {
-			return err
-		}
-		return conn.Close()
-	})
+	awaitPort(t, "Chromium", port)
 	return "http://" + addr(port)
 }

@@ -23,7 +23,7 @@ func (p program) missingHere() string {
 
 // A localRunner runs a program as a child process.
 type localRunner struct {
-	argv    []string
+	program
 	dir     string
 	logFile *os.File
 	cmd     *exec.Cmd // nil while it is not running
@@ -31,7 +31,7 @@ type localRunner struct {
 
 func newLocalRunner(t testing.TB, p program) *localRunner {
 	t.Helper()
-	r := &localRunner{argv: p.argv, dir: t.TempDir()}
+	r := &localRunner{program: p, dir: t.TempDir()}
 	for name, content := range p.files {
 		must(t, os.WriteFile(filepath.Join(r.dir, name), []byte(content), 0o600))
 	}
@@ -62,7 +62,11 @@ func (r *localRunner) kill() error {
 	if r.cmd == nil {
 		return nil
 	}
-	err := killWithChildren(r.cmd.Process)
+	kill := killWithChildren
+	if r.endsOnQuit {
+		kill = func(p *os.Process) error { return Signal(p, "QUIT") }
+	}
+	err := kill(r.cmd.Process)
 	_ = r.cmd.Wait() // reports the kill
 	r.cmd = nil
 	return err

@@ -13,6 +13,9 @@ type program struct {
 	files    map[string]string // by name in the working directory
 	debian   string            // the package that provides it
 	requires []string          // files that it needs besides argv[0]
+
+	// endsOnQuit is for a server whose children leave its process group. On SIGQUIT it ends them, and saves nothing.
+	endsOnQuit bool
 }
 
 // A runner is a program that has been set up somewhere.

@@ -33,10 +33,11 @@ type Options struct {
 
 // EveryURL has a function for each backend, by name, that returns a URL of it.
 var EveryURL = map[string]func(testing.TB) string{
-	"memory": func(testing.TB) string { return "memory://" },
-	"redis":  RedisURL,
-	"etcd":   EtcdURL,
-	"zk":     ZooKeeperURL,
+	"memory":   func(testing.TB) string { return "memory://" },
+	"redis":    RedisURL,
+	"etcd":     EtcdURL,
+	"zk":       ZooKeeperURL,
+	"postgres": PostgresURL,
 }
 
 func givenOr(variable string, start func() (url string)) string {

@@ -1,0 +1,181 @@
+package postgres_test
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/postgres"
+	"github.com/dedup/dedup/conformance"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/internal/testserver"
+)
+
+func TestMain(m *testing.M) { storetest.Main(m) }
+
+// slack is for the TTL, which is rounded up.
+const slack = 10 * time.Millisecond
+
+var must, errOf = storetest.Must, storetest.ErrOf
+
+func start(t *testing.T, config ...string) (url string, pool *pgxpool.Pool) {
+	url = testserver.PostgresAt(testserver.StartPostgres(t, testserver.Options{Config: config}).Addr)
+	pool, err := pgxpool.New(t.Context(), url)
+	must(t, err)
+	t.Cleanup(pool.Close)
+	return url, pool
+}
+
+func TestConformance(t *testing.T) {
+	for name, start := range map[string]func(testing.TB) (url string){
+		"default": testserver.PostgresURL,
+		"serializable, TLS and no prepared statements": func(t testing.TB) string {
+			certs := testserver.NewCerts(t)
+			server := testserver.StartPostgres(t, testserver.Options{Certs: certs, Config: []string{"default_transaction_isolation=serializable"}})
+			return testserver.PostgresAt(server.Addr) + "?default_query_exec_mode=exec&sslmode=verify-full&" + strings.Replace(certs.TrustParam(), "tls_ca", "sslrootcert", 1)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			conformance.Run(t, storetest.Config(start(t), slack))
+		})
+	}
+}
+
+func TestManyStartAtOnce(t *testing.T) {
+	t.Parallel()
+	url, pool := start(t)
+	for round := range 5 {
+		must(t, errOf(pool.Exec(t.Context(), fmt.Sprint("CREATE SCHEMA s", round))))
+		var wg sync.WaitGroup
+		for range 16 {
+			wg.Go(func() {
+				g, err := dedup.Open(t.Context(), fmt.Sprint(url, "?timeout=1m&connect_timeout=60&search_path=s", round))
+				if err == nil {
+					err = errors.Join(errOf(g.Issue(t.Context(), "ann")), g.Close())
+				}
+				if err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		wg.Wait()
+	}
+}
+
+// This is format version 1 as docs/storage-format.md gives it. Never change it to make a test pass.
+func TestGoldenTableWithoutTheRightToCreate(t *testing.T) {
+	t.Parallel()
+	ctx := t.Context()
+	url, pool := start(t)
+	must(t, errOf(pool.Exec(ctx, `CREATE USER app PASSWORD 'it''s \ @'`)))
+	url = strings.Replace(url, "dedup:secret", "app:it's%20%5C%20%40", 1)
+	storetest.OpenFails(t, dedup.ErrUnavailable, map[string]string{url: "creating the table dedup_records: ERROR: permission denied"})
+
+	must(t, errOf(pool.Exec(ctx, `
+		CREATE TABLE dedup_records (key text COLLATE "C" PRIMARY KEY, value bytea NOT NULL, expires_at timestamptz NOT NULL);
+		CREATE SEQUENCE dedup_fences START 41;
+		INSERT INTO dedup_records VALUES ('k', 'v', now() + interval '1 hour');
+		GRANT SELECT, INSERT, UPDATE, DELETE ON dedup_records TO app;
+		GRANT USAGE ON dedup_fences TO app`)))
+	store := storetest.OpenStore(t, url)
+	if current, err := store.Swap(ctx, "k", []byte("v"), []byte("w"), time.Hour); string(current) != "w" {
+		t.Errorf("Swap = %q, %v", current, err)
+	}
+	if fence, err := store.Fence(ctx, "k", []byte("w")); fence != 41 {
+		t.Errorf("Fence = %d, %v", fence, err)
+	}
+}
+
+func TestPurgesAllButLiveRecordsOnABorrowedPool(t *testing.T) {
+	t.Parallel()
+	ctx := t.Context()
+	_, pool := start(t)
+	store := postgres.New(pool, postgres.Options{})
+	defer store.Close()
+	must(t, errOf(store.Create(ctx, "lasting", []byte("v"), time.Hour)))
+	must(t, errOf(pool.Exec(ctx, `INSERT INTO dedup_records SELECT n, 'v', now() FROM generate_series(1, 50000) AS n`)))
+	testserver.Eventually(t, "the purger", func() error {
+		var left int
+		if must(t, pool.QueryRow(ctx, `SELECT count(*) FROM dedup_records`).Scan(&left)); left != 1 {
+			return fmt.Errorf("%d rows are left", left)
+		}
+		return nil
+	})
+	if current, err := store.Get(ctx, "lasting"); current == nil {
+		t.Errorf("the live record is gone: %v", err)
+	}
+	must(t, errors.Join(store.Close(), pool.Ping(ctx)))
+}
+
+func TestGetWaitsForASwapThatWasJustInTime(t *testing.T) {
+	t.Parallel()
+	ctx := t.Context()
+	url, pool := start(t)
+	store := storetest.OpenStore(t, url)
+	must(t, errOf(pool.Exec(ctx, `INSERT INTO dedup_records VALUES ('k', 'old', now())`)))
+	swap, err := pool.Begin(ctx)
+	must(t, err)
+	must(t, errOf(swap.Exec(ctx, `UPDATE dedup_records SET value = 'new', expires_at = now() + interval '1 hour'`)))
+	time.AfterFunc(200*time.Millisecond, func() { _ = swap.Commit(ctx) })
+	if current, err := store.Get(ctx, "k"); string(current) != "new" {
+		t.Errorf("Get = %q, %v", current, err)
+	}
+}
+
+func TestLostReplies(t *testing.T) {
+	t.Parallel()
+	storetest.LostReplies(t, testserver.StartPostgres(t, testserver.Options{}).Addr, func(t *testing.T, addr string) backend.Store {
+		return storetest.OpenStore(t, testserver.PostgresAt(addr))
+	})
+}
+
+// A frozenByProxy is a server whose sessions are processes of their own, which a signal would miss.
+type frozenByProxy struct {
+	*testserver.Server
+	*testserver.Proxy
+	thaw chan struct{}
+}
+
+func (f frozenByProxy) Thaw() { close(f.thaw) }
+
+func (f frozenByProxy) Freeze() {
+	f.FilterRequests(func(_ *testserver.Conn, chunk []byte) []byte {
+		<-f.thaw
+		return chunk
+	})
+}
+
+func TestOutages(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t, testserver.Options{})
+	proxy := testserver.NewProxy(t, server.Addr)
+	storetest.Outages(t, frozenByProxy{server, proxy, make(chan struct{})}, storetest.OpenStore(t, testserver.PostgresAt(proxy.Addr)))
+}
+
+func TestOpenNamesWhatIsWrong(t *testing.T) {
+	t.Parallel()
+	addr, dead := testserver.StartPostgres(t, testserver.Options{Config: []string{"synchronous_commit=off"}}).Addr, testserver.DeadAddr(t)
+	store := storetest.OpenStore(t, "postgresql://dedup:secret@"+dead+","+addr+"/postgres") // one server is enough
+	if findings, err := store.(backend.Auditor).Audit(t.Context()); len(findings) != 1 || !strings.Contains(findings[0], "synchronous_commit is off") {
+		t.Errorf("Audit = %q, %v", findings, err)
+	}
+	storetest.OpenFails(t, dedup.ErrInvalid, map[string]string{
+		"postgres://": "needs a host",
+		"postgres://app:SECRET@" + dead + "?sslmode=yes": "sslmode is invalid",
+		"postgres://app:SECRET@" + dead + "?table=t":     `unknown parameter "table"`,
+	})
+	storetest.OpenFails(t, dedup.ErrUnavailable, map[string]string{
+		"postgres://dedup:SECRET@" + dead:                "connection refused",
+		"postgres://dedup:SECRET@" + addr:                "password authentication failed",
+		"postgres://dedup:secret@" + addr + "/none":      `database "none" does not exist`,
+		testserver.PostgresAt(addr) + "?sslmode=require": "server refused TLS",
+	})
+}

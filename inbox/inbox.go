@@ -1,0 +1,155 @@
+// Package inbox marks a key as done inside your own PostgreSQL transaction, so that
+// the mark and the effect commit or roll back together.
+//
+// An effect then happens exactly once, on two conditions: it is a write in that
+// transaction, and the duplicate comes before [Inbox.Purge] has deleted the mark.
+// Anything else that the work does, such as a call to a payment provider, can repeat.
+package inbox
+
+import (
+	"context"
+	"crypto/sha256"
+	_ "embed"
+	"fmt"
+	"time"
+
+	"github.com/dedup/dedup"
+)
+
+// Schema is the SQL that creates the table, for your migrations. It is part of the stored format.
+//
+//go:embed schema.sql
+var Schema string
+
+// An Inbox is the table dedup_inbox in one database. Tx is the driver's type of
+// transaction. It is safe for concurrent use.
+type Inbox[Tx any] struct {
+	db database[Tx]
+}
+
+// A database is what the two drivers have in common.
+type database[Tx any] interface {
+	begin(ctx context.Context) (Tx, error)
+	exec(ctx context.Context, tx Tx, statement string, args ...any) (rows int64, err error)
+	commit(ctx context.Context, tx Tx) error
+	rollBack(ctx context.Context, tx Tx) // does nothing after commit
+}
+
+// Claim marks key in tx, and reports whether it is the first to. If not, skip the
+// work. While another transaction has claimed the key, Claim waits for its end.
+//
+// Under REPEATABLE READ or SERIALIZABLE that wait can end in a serialization
+// failure. Run the transaction again, as for any such failure.
+func (in *Inbox[Tx]) Claim(ctx context.Context, tx Tx, key string) (first bool, err error) {
+	if err := checkKey(key); err != nil {
+		return false, err
+	}
+	hash := sha256.Sum256([]byte(key))
+	rows, err := in.db.exec(ctx, tx, `INSERT INTO dedup_inbox (key_hash) VALUES ($1) ON CONFLICT (key_hash) DO NOTHING`, hash[:])
+	if err != nil {
+		return false, fmt.Errorf("inbox: %w", err)
+	}
+	return rows == 1, nil
+}
+
+func checkKey(key string) error {
+	if key == "" || len(key) > dedup.MaxKey {
+		return fmt.Errorf("%w: the key has %d bytes, and must have 1 to %d", dedup.ErrInvalid, len(key), dedup.MaxKey)
+	}
+	return nil
+}
+
+type txKey[Tx any] struct{ inbox *Inbox[Tx] }
+
+// Once begins a transaction, claims key, runs fn and commits. fn gets the transaction
+// from [Inbox.Tx]. An error or a panic in fn rolls all back. With this method an
+// Inbox takes the place of a Guard in package mq; it accepts no options.
+//
+// ran reports whether fn ran, so false with a nil error means that the work was done
+// before. If the database fails before fn, the error is a [dedup.ErrUnavailable].
+// If the commit fails, it is a [dedup.ErrUnknownOutcome], and it is safe to call again.
+func (in *Inbox[Tx]) Once(ctx context.Context, key string, fn func(context.Context) error, opts ...dedup.CallOption) (ran bool, err error) {
+	if len(opts) > 0 || fn == nil {
+		return false, fmt.Errorf("%w: an inbox needs a function, and takes no options", dedup.ErrInvalid)
+	}
+	if err := checkKey(key); err != nil {
+		return false, err
+	}
+	tx, err := in.db.begin(ctx)
+	if err != nil {
+		return false, unavailable(ctx, err)
+	}
+	defer in.db.rollBack(ctx, tx)
+	first, err := in.Claim(ctx, tx, key)
+	if err != nil {
+		return false, unavailable(ctx, err)
+	}
+	if !first {
+		return false, nil
+	}
+	if err := fn(context.WithValue(ctx, txKey[Tx]{in}, tx)); err != nil {
+		return true, err
+	}
+	if err := in.db.commit(ctx, tx); err != nil {
+		return true, fmt.Errorf("%w: inbox: committing: %w", dedup.ErrUnknownOutcome, err)
+	}
+	return true, nil
+}
+
+func unavailable(ctx context.Context, cause error) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return fmt.Errorf("%w: %w", dedup.ErrUnavailable, cause)
+}
+
+// Tx returns the transaction of the [Inbox.Once] that gave out ctx, and panics
+// outside one. Neither commit it nor roll it back.
+func (in *Inbox[Tx]) Tx(ctx context.Context) Tx {
+	tx, ok := ctx.Value(txKey[Tx]{in}).(Tx)
+	if !ok {
+		panic("inbox: Tx was called outside this inbox's Once")
+	}
+	return tx
+}
+
+// CreateTable runs [Schema] unless the table exists. Many processes may call it at once.
+func (in *Inbox[Tx]) CreateTable(ctx context.Context) error {
+	// IF NOT EXISTS alone fails in a race, and its CREATE INDEX waits for all running work.
+	_, err := in.alone(ctx, `DO $$ BEGIN
+		PERFORM pg_advisory_xact_lock(hashtext('dedup_inbox'));
+		IF to_regclass('dedup_inbox') IS NULL THEN `+Schema+` END IF;
+	END $$`)
+	return err
+}
+
+// Purge deletes the marks that are older than retention by the server's clock, and
+// counts them. Their duplicates then count as new. Nothing else deletes marks, so
+// call it regularly, with a retention beyond the latest redelivery or replay.
+func (in *Inbox[Tx]) Purge(ctx context.Context, retention time.Duration) (purged int64, err error) {
+	if retention <= 0 {
+		return 0, fmt.Errorf("%w: the retention is %v, and must be positive", dedup.ErrInvalid, retention)
+	}
+	const batch = 1000 // keeps each transaction short
+	for rows := int64(batch); rows == batch && err == nil; purged += rows {
+		rows, err = in.alone(ctx, `DELETE FROM dedup_inbox WHERE key_hash = ANY (ARRAY (
+			SELECT key_hash FROM dedup_inbox WHERE claimed_at < now() - $1::bigint * interval '1 microsecond'
+			ORDER BY claimed_at LIMIT $2 FOR UPDATE SKIP LOCKED))`, retention.Microseconds(), batch)
+	}
+	return purged, err
+}
+
+// alone runs a statement in a transaction of its own.
+func (in *Inbox[Tx]) alone(ctx context.Context, statement string, args ...any) (rows int64, err error) {
+	tx, err := in.db.begin(ctx)
+	if err == nil {
+		defer in.db.rollBack(ctx, tx)
+		if rows, err = in.db.exec(ctx, tx, statement, args...); err == nil {
+			err = in.db.commit(ctx, tx)
+		}
+	}
+	if err != nil {
+		return 0, fmt.Errorf("inbox: %w", err)
+	}
+	return rows, nil
+}

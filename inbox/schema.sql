@@ -1,0 +1,5 @@
+CREATE TABLE IF NOT EXISTS dedup_inbox (
+	key_hash   bytea PRIMARY KEY,
+	claimed_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX IF NOT EXISTS dedup_inbox_claimed_at ON dedup_inbox (claimed_at);

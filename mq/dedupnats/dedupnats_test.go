@@ -1,0 +1,174 @@
+package dedupnats_test
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/internal/testserver"
+	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/dedupnats"
+	"github.com/dedup/dedup/mq/internal/mqtest"
+)
+
+func TestMain(m *testing.M) { mqtest.Main(m, consume) }
+
+const ackWait = 2 * time.Second
+
+var must, errOf = storetest.Must, storetest.ErrOf
+
+func connect(addr string) (jetstream.JetStream, error) {
+	conn, err := nats.Connect(addr, nats.Timeout(time.Minute), nats.ReconnectWait(100*time.Millisecond), nats.MaxReconnects(-1))
+	if err != nil {
+		return nil, err
+	}
+	return jetstream.New(conn, jetstream.WithDefaultTimeout(time.Minute))
+}
+
+func consume(ctx context.Context, job mqtest.Job) error {
+	js, err := connect(job.Addr)
+	if err != nil {
+		return err
+	}
+	defer js.Conn().Close()
+	from, err := js.Consumer(context.WithoutCancel(ctx), job.Topic, job.Name)
+	if err != nil {
+		return err
+	}
+	return dedupnats.Consume(ctx, job.Deduper, from, func(ctx context.Context, msg jetstream.Msg) error { return job.Handle(ctx, string(msg.Data())) },
+		mqtest.ConfigOf(job, dedupnats.DeadLetterTo(js, job.Topic+"_dead")))
+}
+
+type broker struct {
+	jetstream.JetStream
+	server *testserver.Server
+}
+
+func start(t *testing.T) broker {
+	t.Parallel()
+	server := testserver.StartNATS(t)
+	js, err := connect(server.Addr)
+	must(t, err)
+	t.Cleanup(js.Conn().Close)
+	return broker{js, server}
+}
+
+func (b broker) Create(t *testing.T, topic string, limited bool) {
+	for _, name := range []string{topic, topic + "_dead"} {
+		must(t, errOf(b.CreateStream(t.Context(), jetstream.StreamConfig{Name: name})))
+	}
+	for _, name := range mqtest.Names {
+		config := jetstream.ConsumerConfig{Durable: name, AckWait: ackWait}
+		if limited {
+			config.MaxDeliver = mqtest.DeliveryLimit
+		}
+		must(t, errOf(b.CreateConsumer(t.Context(), topic, config)))
+	}
+}
+
+// Publish keeps a second copy from the server's own short memory of ids, by a name in another case.
+func (b broker) Publish(t *testing.T, topic string, ids ...string) {
+	seen := map[string]bool{}
+	for _, id := range ids {
+		name := jetstream.MsgIDHeader
+		if seen[id] {
+			name = "dedup-id"
+		}
+		ack, err := b.PublishMsg(t.Context(), &nats.Msg{Subject: topic, Data: []byte(id), Header: nats.Header{name: {id}}})
+		if must(t, err); ack.Duplicate {
+			t.Fatalf("the server dropped %s", id)
+		}
+		seen[id] = true
+	}
+}
+
+func (b broker) consumer(t *testing.T, topic, name string) jetstream.Consumer {
+	from, err := b.Consumer(t.Context(), topic, name)
+	must(t, err)
+	return from
+}
+
+func (b broker) Backlog(t *testing.T, topic, name string) int {
+	info := b.consumer(t, topic, name).CachedInfo()
+	return int(info.NumPending) + info.NumAckPending
+}
+
+func (b broker) Redrive(t *testing.T, topic string, count int) (ids []string) {
+	stream, err := b.Stream(t.Context(), topic+"_dead")
+	must(t, err)
+	for i := range uint64(count) {
+		letter, err := stream.GetMsg(t.Context(), i+1)
+		if must(t, err); letter.Header.Get(mq.ErrorHeader) == "" {
+			t.Errorf("a dead letter has the headers %q", letter.Header)
+		}
+		ids = append(ids, letter.Header.Get(mq.IDHeader))
+		must(t, errOf(b.PublishMsg(t.Context(), &nats.Msg{Subject: letter.Header.Get("Dedup-Subject"), Data: letter.Data, Header: letter.Header})))
+	}
+	return ids
+}
+
+func TestSuite(t *testing.T) {
+	b := start(t)
+	mqtest.Suite{Broker: b, Addr: b.server.Addr, Consume: consume, SlowerThanAcks: 2 * ackWait}.Run(t)
+}
+
+func TestByPositionThroughARestartAndANewStream(t *testing.T) {
+	b, g := start(t), storetest.Open(t, "memory://")
+	var ran mqtest.Tally
+	for _, body := range []string{"old", "new"} {
+		b.Create(t, "orders", false)
+		from, ended := b.consumer(t, "orders", "billing"), make(chan error, 1)
+		go func() {
+			ended <- dedupnats.Consume(t.Context(), g, from, func(ctx context.Context, msg jetstream.Msg) error { return ran.Add(ctx, string(msg.Data())) },
+				dedupnats.Config{Name: "billing", ID: dedupnats.ByPosition})
+		}()
+		if body == "old" {
+			b.server.Kill()
+			b.server.Start()
+		}
+		testserver.Eventually(t, "the stream", func() error { return errOf(b.Stream(t.Context(), "orders")) })
+		must(t, errOf(b.JetStream.Publish(t.Context(), "orders", []byte(body))))
+		ran.Await(t, body)
+		must(t, b.DeleteStream(t.Context(), "orders"))
+		if err := <-ended; err == nil {
+			t.Error("Consume did not report that its consumer is gone")
+		}
+	}
+}
+
+func TestHeartbeatFollowsBackOff(t *testing.T) {
+	b := start(t)
+	b.Create(t, "orders", false)
+	from, err := b.CreateConsumer(t.Context(), "orders", jetstream.ConsumerConfig{Durable: "c", AckWait: time.Hour, BackOff: []time.Duration{ackWait}, MaxDeliver: 5})
+	must(t, err)
+	b.Publish(t, "orders", "slow")
+	var ran mqtest.Tally
+	var deliveries atomic.Int64
+	mqtest.Background(t, func(ctx context.Context) error {
+		return dedupnats.Consume(ctx, storetest.Open(t, "memory://"), from, func(ctx context.Context, _ jetstream.Msg) error {
+			time.Sleep(2 * ackWait)
+			return ran.Add(ctx, "slow")
+		}, dedupnats.Config{Name: "c", ID: func(jetstream.Msg) string { deliveries.Add(1); return "id" }})
+	})
+	if ran.Await(t, "slow"); deliveries.Load() != 1 {
+		t.Errorf("it was delivered %d times", deliveries.Load())
+	}
+}
+
+func TestRefusesAConsumerThatAcksAll(t *testing.T) {
+	b := start(t)
+	b.Create(t, "orders", false)
+	from, err := b.CreateConsumer(t.Context(), "orders", jetstream.ConsumerConfig{Durable: "c", AckPolicy: jetstream.AckAllPolicy})
+	must(t, err)
+	err = dedupnats.Consume(t.Context(), storetest.Open(t, "memory://"), from, func(context.Context, jetstream.Msg) error { return nil }, dedupnats.Config{Name: "c"})
+	if !errors.Is(err, dedup.ErrInvalid) {
+		t.Errorf("Consume = %v", err)
+	}
+}

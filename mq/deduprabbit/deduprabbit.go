@@ -1,0 +1,134 @@
+// Package deduprabbit consumes a RabbitMQ queue by the rules of package mq.
+//
+// A message's id is its MessageId, and its source is the queue. Messages are handled
+// in any order. One that waits or is retried stays unacknowledged in this process, so
+// it uses up none of a quorum queue's delivery limit.
+package deduprabbit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/mq"
+)
+
+// Config configures [Consume].
+type Config = mq.Config[amqp.Delivery]
+
+const consumerTag = "dedup" // need only be unique on its channel
+
+// Consume runs handle once for each message in queue, on a channel of its own. handle
+// cannot acknowledge. When ctx ends, it lets running handlers finish and returns nil.
+//
+// It fails if the connection or channel closes, as when a message is held beyond the
+// server's consumer_timeout. Nothing is lost then: connect and call it again.
+func Consume(ctx context.Context, deduper mq.Deduper, conn *amqp.Connection, queue string, handle func(context.Context, amqp.Delivery) error, config Config) error {
+	consumer, err := mq.New(deduper, handle, config)
+	if err != nil {
+		return err
+	}
+	if queue == "" {
+		return fmt.Errorf("%w: the name of the queue is empty", dedup.ErrInvalid)
+	}
+	channel, err := conn.Channel()
+	if err != nil {
+		return fmt.Errorf("deduprabbit: %w", err)
+	}
+	defer channel.Close() // requeues what is unacknowledged
+	closed := channel.NotifyClose(make(chan *amqp.Error, 1))
+	if err := channel.Qos(consumer.Config().Concurrency, 0, false); err != nil {
+		return fmt.Errorf("deduprabbit: %w", err)
+	}
+	deliveries, err := channel.Consume(queue, consumerTag, false, false, false, false, nil)
+	if err != nil {
+		return fmt.Errorf("deduprabbit: %w", err)
+	}
+
+	// With all slots held nobody reads deliveries, and a closed channel would go unnoticed.
+	ctx, fail := context.WithCancelCause(ctx)
+	var watcher sync.WaitGroup
+	defer watcher.Wait() // the client hangs if a Close overtakes a Cancel
+	defer fail(nil)
+	watcher.Go(func() {
+		select {
+		case reason := <-closed:
+			fail(brokenError{reason})
+		case <-ctx.Done():
+			// Or each remaining ack would fetch a message, only to requeue it. If this fails, so has the channel.
+			_ = channel.Cancel(consumerTag, false)
+		}
+	})
+
+	err = consumer.Run(ctx, func(ctx context.Context) (d mq.Delivery[amqp.Delivery], settle func(mq.Verdict) error, err error) {
+		select {
+		case message, ok := <-deliveries:
+			if !ok && !channel.IsClosed() && ctx.Err() == nil {
+				return d, nil, fmt.Errorf("deduprabbit: the server cancelled the subscription to %q; was the queue deleted?", queue)
+			} else if ok {
+				s := &settlement{channel: channel, tag: message.DeliveryTag}
+				message.Acknowledger = s
+				return mq.Delivery[amqp.Delivery]{Message: message, Source: queue, ID: message.MessageId}, s.settle, nil
+			}
+		case <-ctx.Done():
+		}
+		<-ctx.Done()
+		return d, nil, ctx.Err()
+	})
+	if broken, ok := errors.AsType[brokenError](context.Cause(ctx)); ok {
+		return broken
+	}
+	return err
+}
+
+type brokenError struct{ reason *amqp.Error }
+
+func (e brokenError) Error() string { return "deduprabbit: the channel closed: " + e.Unwrap().Error() }
+
+func (e brokenError) Unwrap() error {
+	if e.reason == nil {
+		return amqp.ErrClosed
+	}
+	return e.reason
+}
+
+// RejectToDLX is a Config.DeadLetter for a queue with a dead-letter exchange, which keeps
+// the MessageId. A client cannot see whether there is one: without it, this discards the message.
+func RejectToDLX(_ context.Context, message amqp.Delivery, _ mq.Failure) error {
+	s, ok := message.Acknowledger.(*settlement)
+	if !ok {
+		return message.Reject(false)
+	}
+	return s.send(func() error { return s.channel.Reject(s.tag, false) })
+}
+
+var errSettledByConsume = errors.New("deduprabbit: Consume settles each message by the handler's result")
+
+// A settlement answers the server once, since a second answer closes the channel. As the
+// message's Acknowledger it refuses, since an ack before the work is recorded can lose it.
+type settlement struct {
+	channel *amqp.Channel
+	tag     uint64
+	once    sync.Once
+	err     error
+}
+
+func (*settlement) Ack(uint64, bool) error        { return errSettledByConsume }
+func (*settlement) Nack(uint64, bool, bool) error { return errSettledByConsume }
+func (*settlement) Reject(uint64, bool) error     { return errSettledByConsume }
+
+func (s *settlement) settle(v mq.Verdict) error {
+	if v.Action == mq.Redeliver {
+		return nil // only at shutdown, where the channel is about to close
+	}
+	return s.send(func() error { return s.channel.Ack(s.tag, false) })
+}
+
+func (s *settlement) send(answer func() error) error {
+	s.once.Do(func() { s.err = answer() })
+	return s.err
+}

@@ -1,0 +1,139 @@
+package deduprabbit_test
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/internal/testserver"
+	"github.com/dedup/dedup/mq/deduprabbit"
+	"github.com/dedup/dedup/mq/internal/mqtest"
+)
+
+func TestMain(m *testing.M) { mqtest.Main(m, consume) }
+
+var must, errOf = storetest.Must, storetest.ErrOf
+
+func dial(addr string) (*amqp.Connection, error) { return amqp.Dial("amqp://guest:guest@" + addr) }
+
+func consume(ctx context.Context, job mqtest.Job) error {
+	conn, err := dial(job.Addr)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return deduprabbit.Consume(ctx, job.Deduper, conn, job.Topic+"."+job.Name, func(ctx context.Context, d amqp.Delivery) error {
+		_ = d.Ack(false) // as handlers do from habit, and which must not count
+		return job.Handle(ctx, string(d.Body))
+	}, mqtest.ConfigOf(job, deduprabbit.RejectToDLX))
+}
+
+type broker struct{ conn *amqp.Connection }
+
+func (b broker) on(t *testing.T, use func(*amqp.Channel)) {
+	channel, err := b.conn.Channel()
+	must(t, err)
+	defer channel.Close()
+	must(t, channel.Confirm(false))
+	use(channel)
+}
+
+func (b broker) Create(t *testing.T, topic string, limited bool) {
+	b.on(t, func(ch *amqp.Channel) {
+		must(t, ch.ExchangeDeclare(topic, "fanout", true, false, false, false, nil))
+		must(t, errOf(ch.QueueDeclare(topic+".dead", true, false, false, false, nil)))
+		args := amqp.Table{"x-queue-type": "quorum", "x-dead-letter-exchange": "", "x-dead-letter-routing-key": topic + ".dead"}
+		if limited {
+			args["x-delivery-limit"] = mqtest.DeliveryLimit
+		}
+		for _, name := range mqtest.Names {
+			must(t, errOf(ch.QueueDeclare(topic+"."+name, true, false, false, false, args)))
+			must(t, ch.QueueBind(topic+"."+name, "", topic, false, nil))
+		}
+	})
+}
+
+func (b broker) Publish(t *testing.T, topic string, ids ...string) {
+	b.on(t, func(ch *amqp.Channel) {
+		var confirmations []*amqp.DeferredConfirmation
+		for _, id := range ids {
+			confirmation, err := ch.PublishWithDeferredConfirm(topic, "", false, false, amqp.Publishing{MessageId: id, Body: []byte(id)})
+			must(t, err)
+			confirmations = append(confirmations, confirmation)
+		}
+		for _, confirmation := range confirmations {
+			if !confirmation.Wait() {
+				t.Fatal("the server refused a message")
+			}
+		}
+	})
+}
+
+// Backlog gives a dead or closed consumer's messages time to return, since only those that are ready count.
+func (b broker) Backlog(t *testing.T, topic, name string) (ready int) {
+	b.on(t, func(ch *amqp.Channel) {
+		for range 2 {
+			time.Sleep(300 * time.Millisecond)
+			queue, err := ch.QueueDeclarePassive(topic+"."+name, true, false, false, false, nil)
+			must(t, err)
+			ready = queue.Messages
+		}
+	})
+	return ready
+}
+
+func (b broker) Redrive(t *testing.T, topic string, count int) (ids []string) {
+	b.on(t, func(ch *amqp.Channel) {
+		letters, err := ch.Consume(topic+".dead", "", true, false, false, false, nil)
+		must(t, err)
+		for range count {
+			select {
+			case letter := <-letters:
+				ids = append(ids, letter.MessageId)
+			case <-time.After(time.Minute):
+				t.Fatalf("the dead letters are %q", ids)
+			}
+		}
+	})
+	b.Publish(t, topic, ids...)
+	return ids
+}
+
+func TestOnOneServer(t *testing.T) {
+	addr := testserver.StartRabbitMQ(t).Addr
+	conn, err := dial(addr)
+	must(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	b := broker{conn}
+	// Its own deadline is 30 min, and at least one. This is slower than the lease.
+	t.Run("suite", mqtest.Suite{Broker: b, Addr: addr, Consume: consume, SlowerThanAcks: 4 * time.Second}.Run)
+
+	g := storetest.Open(t, "memory://")
+	b.Create(t, "broken", false)
+	b.Publish(t, "broken", "a")
+	for _, c := range []struct {
+		cause, queue string
+		handle       func(own *amqp.Connection) error
+	}{
+		{"NOT_FOUND", "none", nil},
+		{"the channel closed", "broken.billing", func(own *amqp.Connection) error { return errors.Join(own.Close(), errors.New("failed")) }},
+		{"was the queue deleted", "broken.billing", func(*amqp.Connection) error {
+			b.on(t, func(ch *amqp.Channel) { _, _ = ch.QueueDelete("broken.billing", false, false, false) })
+			return nil
+		}},
+	} {
+		own, err := dial(addr)
+		must(t, err)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		err = deduprabbit.Consume(ctx, g, own, c.queue, func(context.Context, amqp.Delivery) error { return c.handle(own) }, deduprabbit.Config{Name: "c", Concurrency: 1})
+		cancel()
+		if _ = own.Close(); err == nil || !strings.Contains(err.Error(), c.cause) {
+			t.Errorf("Consume = %v, want %q", err, c.cause)
+		}
+	}
+}

@@ -1,0 +1,242 @@
+package mq_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"runtime"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend/memory"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/mq"
+)
+
+func TestMain(m *testing.M) { storetest.Main(m) }
+
+var must, errOf = storetest.Must, storetest.ErrOf
+
+type delivery = mq.Delivery[string]
+
+var order = delivery{Message: "tea", Source: "orders", ID: "7"}
+
+// A line is a consumer on synctest's time, which notes its runs and dead letters.
+type line struct {
+	*testing.T
+	store  *memory.Store
+	g      *dedup.Guard
+	config mq.Config[string]
+	work   func(context.Context) error
+	runs   atomic.Int64
+	dead   []mq.Failure
+	log    bytes.Buffer
+}
+
+func onLine(t *testing.T, test func(l *line)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		l := &line{T: t, store: memory.New(memory.Options{}), work: storetest.Nothing}
+		t.Cleanup(func() { _ = l.store.Close() })
+		l.g = storetest.New(t, l.store)
+		l.config = mq.Config[string]{Name: "billing", Logger: slog.New(slog.NewTextHandler(&l.log, nil))}
+		l.config.DeadLetter = func(_ context.Context, _ string, f mq.Failure) error {
+			l.dead = append(l.dead, f)
+			return nil
+		}
+		test(l)
+	})
+}
+
+func (l *line) consumer() *mq.Consumer[string] {
+	c, err := mq.New(l.g, func(ctx context.Context, _ string) error {
+		l.runs.Add(1)
+		return l.work(ctx)
+	}, l.config)
+	must(l, err)
+	return c
+}
+
+// want shuts down after an hour.
+func (l *line) want(d delivery, action mq.Action, runs int64) mq.Verdict {
+	l.Helper()
+	ctx, cancel := context.WithTimeout(l.Context(), time.Hour)
+	defer cancel()
+	v := l.consumer().Process(ctx, d)
+	if got := l.runs.Swap(0); v.Action != action || (got != runs && runs >= 0) {
+		l.Errorf("action %d after %d runs, want %d after %d", v.Action, got, action, runs)
+	}
+	return v
+}
+
+func fails(err error) func(context.Context) error { return func(context.Context) error { return err } }
+
+// The key is format version 1. Never change it to make a test pass.
+func TestKeyIsNameSourceAndID(t *testing.T) {
+	onLine(t, func(l *line) {
+		must(l, errOf(l.g.Once(l.Context(), "2:mq,7:billing,6:orders,1:7,", storetest.Nothing)))
+		l.want(order, mq.Ack, 0)
+		l.want(delivery{Source: "orders", ID: "8"}, mq.Ack, 1)
+		l.want(delivery{Source: "refunds", ID: "7"}, mq.Ack, 1)
+		l.config.ID = func(message string) string { return message }
+		l.want(delivery{Message: "8", Source: "orders", ID: "9"}, mq.Ack, 0)
+		l.config.Name = "mail"
+		l.want(delivery{Message: "8", Source: "orders"}, mq.Ack, 1)
+	})
+}
+
+func TestEveryFailureIsRetriedAndThenADeadLetter(t *testing.T) {
+	for _, work := range []func(context.Context) error{
+		fails(io.EOF), fails(dedup.ErrDuplicate), fails(dedup.ErrInFlight), fails(dedup.ErrUnavailable), fails(context.Canceled),
+		func(context.Context) error { panic("oops") },
+		func(context.Context) error { runtime.Goexit(); return nil },
+	} {
+		onLine(t, func(l *line) {
+			l.work = work
+			began := time.Now()
+			l.want(order, mq.DeadLettered, 10)
+			if took := time.Since(began); took < 40*time.Second || took > 82*time.Second || len(l.dead) != 1 || l.dead[0].ID != order.ID {
+				l.Errorf("after %v, the dead letters are %v", took, l.dead)
+			}
+			l.work = storetest.Nothing
+			l.want(order, mq.Ack, 1)
+		})
+	}
+}
+
+func TestBrokerThatCountsAttempts(t *testing.T) {
+	onLine(t, func(l *line) {
+		l.work, l.config.MaxAttempts = fails(io.EOF), 100
+		d := order
+		for attempt, longest := range map[int]time.Duration{1: 200 * time.Millisecond, 3: 800 * time.Millisecond, 99: 30 * time.Second} {
+			d.Attempt = attempt
+			if v := l.want(d, mq.Redeliver, 1); v.Delay < longest/2 || v.Delay > longest {
+				l.Errorf("after attempt %d the delay is %v", attempt, v.Delay)
+			}
+		}
+		d.Attempt, d.Last = 5, true
+		l.want(d, mq.DeadLettered, 1)
+	})
+}
+
+func TestHopelessMessages(t *testing.T) {
+	onLine(t, func(l *line) {
+		l.work = fails(fmt.Errorf("parsing: %w", mq.Permanent(io.EOF)))
+		l.want(order, mq.DeadLettered, 1)
+		l.want(delivery{}, mq.DeadLettered, 0)
+		l.want(delivery{ID: strings.Repeat("7", dedup.MaxKey)}, mq.DeadLettered, 0)
+		l.config.ID = func(string) string { panic("bad\npayload") }
+		l.want(order, mq.DeadLettered, 0)
+		if !errors.Is(l.dead[0].Err, io.EOF) || !errors.Is(l.dead[1].Err, mq.ErrNoID) || !strings.Contains(l.dead[3].Summary(), `bad\npayload`) || mq.Permanent(nil) != nil {
+			l.Errorf("the dead letters are %.200v", l.dead)
+		}
+	})
+}
+
+func TestNothingIsDroppedWithoutASafeDeadLetter(t *testing.T) {
+	for cause, deadLetter := range map[string]func(context.Context, string, mq.Failure) error{
+		"for want of a DeadLetter": nil,
+		"could not be made":        func(context.Context, string, mq.Failure) error { return io.EOF },
+	} {
+		for _, d := range []delivery{order, {ID: "7", Attempt: 5, Last: true}} {
+			onLine(t, func(l *line) {
+				l.work, l.config.DeadLetter = fails(mq.Permanent(io.EOF)), deadLetter
+				began := time.Now()
+				l.want(d, mq.Redeliver, -1)
+				if logged := strings.Count(l.log.String(), cause); logged == 0 || logged > 250 || time.Since(began) < time.Hour {
+					l.Errorf("it was held for %v, and logged %d times", time.Since(began), logged)
+				}
+			})
+		}
+	}
+}
+
+func TestHoldsWhileInFlightElsewhere(t *testing.T) {
+	for runs, outcome := range []error{nil, io.EOF} {
+		onLine(t, func(l *line) {
+			go func() {
+				_, _ = l.g.Once(l.Context(), dedup.Key("mq", "billing", "orders", "7"), func(context.Context) error {
+					time.Sleep(30 * time.Minute)
+					return outcome
+				})
+			}()
+			synctest.Wait()
+			l.want(delivery{Source: "orders", ID: "7", Attempt: 1}, mq.Ack, int64(runs))
+		})
+	}
+}
+
+func TestOutage(t *testing.T) {
+	onLine(t, func(l *line) {
+		l.work = func(context.Context) error { return l.store.Close() }
+		l.want(order, mq.Ack, 1) // it succeeded, though that is not recorded
+		l.want(delivery{ID: "8", Attempt: 1}, mq.Redeliver, 0)
+		if len(l.dead) > 0 || strings.Count(l.log.String(), "holding a message") != 1 {
+			l.Errorf("dead letters: %v; log: %s", l.dead, &l.log)
+		}
+	})
+}
+
+func TestRunIsBoundedAndFinishesWhatItStarted(t *testing.T) {
+	for _, failure := range []error{nil, io.EOF} {
+		onLine(t, func(l *line) {
+			l.config.Concurrency, l.work = 3, func(ctx context.Context) error {
+				time.Sleep(time.Minute)
+				return ctx.Err()
+			}
+			ctx, cancel := context.WithTimeout(l.Context(), 90*time.Second)
+			defer cancel()
+			var received, acked atomic.Int64
+			err := l.consumer().Run(ctx, func(context.Context) (delivery, func(mq.Verdict) error, error) {
+				if received.Load() == 5 && failure != nil {
+					return delivery{}, nil, failure
+				}
+				return delivery{ID: fmt.Sprint(received.Add(1))}, func(v mq.Verdict) error {
+					if v.Action == mq.Ack {
+						acked.Add(1)
+					}
+					return nil
+				}, nil
+			})
+			if !errors.Is(err, failure) || acked.Load() != l.runs.Load() || (failure == nil && (received.Load() != 6 || acked.Load() != 6)) {
+				l.Errorf("Run = %v; %d received, %d run, %d acknowledged", err, received.Load(), l.runs.Load(), acked.Load())
+			}
+		})
+	}
+}
+
+func TestProcessSharesTheBound(t *testing.T) {
+	onLine(t, func(l *line) {
+		l.config.Concurrency, l.work = 2, func(context.Context) error { time.Sleep(time.Minute); return nil }
+		c := l.consumer()
+		var wg sync.WaitGroup
+		for i := range 5 {
+			wg.Go(func() { c.Process(l.Context(), delivery{ID: fmt.Sprint(i)}) })
+		}
+		if synctest.Wait(); l.runs.Load() != 2 {
+			l.Errorf("%d run at once", l.runs.Load())
+		}
+		wg.Wait()
+	})
+}
+
+func TestWrongConfig(t *testing.T) {
+	for cause, config := range map[string]mq.Config[string]{
+		"Name is empty":   {},
+		"negative":        {Name: "c", Concurrency: -1},
+		"over MaxBackoff": {Name: "c", Backoff: 2, MaxBackoff: 1},
+	} {
+		_, err := mq.New(storetest.Open(t, "memory://"), func(context.Context, string) error { return nil }, config)
+		if !errors.Is(err, dedup.ErrInvalid) || !strings.Contains(err.Error(), cause) {
+			t.Errorf("New = %v, want %q", err, cause)
+		}
+	}
+}

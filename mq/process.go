@@ -1,0 +1,195 @@
+package mq
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"runtime/debug"
+	"time"
+
+	"github.com/dedup/dedup"
+)
+
+// A Delivery is a message that the broker holds for this process.
+type Delivery[M any] struct {
+	Message M
+	Source  string // the stream, queue or topic; ids are compared within it
+	ID      string // from the producer; Config.ID overrides it
+
+	// Attempt is the broker's count of deliveries, from 1, where the broker is to
+	// deliver a failed message again after a delay. With 0, Process retries in place.
+	Attempt int
+	// Last means that the broker will not deliver it again.
+	Last bool
+}
+
+// A Verdict says what to tell the broker.
+type Verdict struct {
+	Action Action
+	Delay  time.Duration // before a redelivery
+}
+
+// An Action is one way to settle a delivery.
+type Action int
+
+const (
+	// Redeliver means that the message is still to be done. With an Attempt of 0, that happens only at shutdown.
+	Redeliver Action = iota
+	// Ack means that the work is done, now or before.
+	Ack
+	// DeadLettered means that Config.DeadLetter has the message, and the broker may let go of it.
+	DeadLettered
+)
+
+const (
+	minHoldPause = 50 * time.Millisecond
+	maxHoldPause = time.Second
+
+	// deadLetterTimeout limits one call, which shutdown does not cancel.
+	deadLetterTimeout = 30 * time.Second
+)
+
+// Process handles a delivery. While the work runs elsewhere or the store is down, it
+// waits, so keep the broker from taking the message back meanwhile. To return it
+// instead would use up its delivery attempts.
+//
+// When ctx ends, Process stops waiting, but lets a running handler finish.
+func (c *Consumer[M]) Process(ctx context.Context, d Delivery[M]) Verdict {
+	id, idErr := c.idOf(d)
+	key := dedup.Key("mq", c.config.Name, d.Source, id) // part of the stored format
+	if idErr == nil && len(key) > dedup.MaxKey {
+		idErr = fmt.Errorf("mq: the id has %d bytes, and with name and source the limit is %d", len(id), dedup.MaxKey)
+	}
+	log := c.config.Logger.With("source", d.Source, "id", fmt.Sprintf("%.200s", id))
+
+	for attempt := max(d.Attempt, 1); ; attempt++ {
+		err := Permanent(idErr)
+		if err == nil {
+			err = c.runWhenFree(ctx, key, d.Message, func(outage error) { log.WarnContext(ctx, "dedup: holding a message", "error", outage) })
+		}
+		if err == nil {
+			return Verdict{Action: Ack}
+		}
+		if err == errStopped { //nolint:errorlint // a handler's error may wrap anything
+			return Verdict{Action: Redeliver}
+		}
+
+		delay := backoff(attempt, c.config.Backoff, c.config.MaxBackoff)
+		switch hopeless := errors.As(err, new(permanentError)) || attempt >= c.config.MaxAttempts || d.Last; {
+		case !hopeless:
+			log.WarnContext(ctx, "dedup: the handler failed, and will run again", "attempt", attempt, "error", err)
+		case c.config.DeadLetter == nil:
+			log.ErrorContext(ctx, "dedup: a message cannot be handled, and stays unacknowledged for want of a DeadLetter", "attempt", attempt, "error", err)
+			delay = c.config.MaxBackoff
+		case c.deadLetter(ctx, d.Message, Failure{id, err}):
+			log.ErrorContext(ctx, "dedup: a message became a dead letter", "attempt", attempt, "error", err)
+			return Verdict{Action: DeadLettered}
+		}
+		// After its last delivery, a message that is handed back would never come again.
+		if (d.Attempt > 0 && !d.Last) || !sleep(ctx, delay) {
+			return Verdict{Redeliver, delay}
+		}
+	}
+}
+
+func (c *Consumer[M]) idOf(d Delivery[M]) (id string, err error) {
+	if id = d.ID; c.config.ID != nil {
+		err = recovered(func() error {
+			id = c.config.ID(d.Message)
+			return nil
+		})
+	}
+	if err == nil && id == "" {
+		err = ErrNoID
+	}
+	return id, err
+}
+
+var errStopped = errors.New("mq: stopped")
+
+// runWhenFree returns nil if the work is done, errStopped if ctx ends before it
+// starts, and else the work's failure.
+func (c *Consumer[M]) runWhenFree(ctx context.Context, key string, message M, reportOutage func(error)) error {
+	for try, reported := 1, false; ctx.Err() == nil; try++ {
+		ran, err := c.tryOnce(ctx, key, message)
+		if ran || err == nil {
+			return err
+		}
+		if !reported && !errors.Is(err, dedup.ErrInFlight) && ctx.Err() == nil {
+			reported = true
+			reportOutage(err)
+		}
+		sleep(ctx, backoff(try, minHoldPause, maxHoldPause))
+	}
+	return errStopped
+}
+
+func (c *Consumer[M]) tryOnce(ctx context.Context, key string, message M) (ran bool, err error) {
+	select {
+	case c.running <- struct{}{}:
+		defer func() { <-c.running }()
+	case <-ctx.Done():
+		return false, ctx.Err()
+	}
+	// Shutdown ends the claim, but not the work once that has begun.
+	claim, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	begin := context.AfterFunc(ctx, cancel)
+	defer begin()
+	_, err = c.deduper.Once(claim, key, func(work context.Context) error {
+		if ran = begin(); !ran {
+			return errStopped
+		}
+		return recovered(func() error { return c.handle(work, message) })
+	})
+	return ran, err
+}
+
+// deadLetter reports false if ctx ends first.
+func (c *Consumer[M]) deadLetter(ctx context.Context, message M, failure Failure) bool {
+	for try := 1; ; try++ {
+		call, cancel := context.WithTimeout(context.WithoutCancel(ctx), deadLetterTimeout)
+		err := recovered(func() error { return c.config.DeadLetter(call, message, failure) })
+		if cancel(); err == nil {
+			return true
+		}
+		c.config.Logger.ErrorContext(ctx, "dedup: holding a message that could not be made a dead letter", "error", err, "failure", failure.Err)
+		if !sleep(ctx, backoff(try, c.config.Backoff, c.config.MaxBackoff)) {
+			return false
+		}
+	}
+}
+
+// recovered runs the user's code in a goroutine, so that runtime.Goexit is a failure as a panic is.
+func recovered(call func() error) error {
+	result := make(chan error, 1)
+	go func() {
+		err := errors.New("mq: runtime.Goexit was called")
+		defer func() {
+			if p := recover(); p != nil {
+				err = fmt.Errorf("mq: panic: %v\n%s", p, debug.Stack())
+			}
+			result <- err
+		}()
+		err = call()
+	}()
+	return <-result
+}
+
+func backoff(attempt int, first, limit time.Duration) time.Duration {
+	pause := limit
+	if doublings := attempt - 1; first <= limit>>doublings {
+		pause = first << doublings
+	}
+	return pause - rand.N(pause/2+1)
+}
+
+// sleep reports false if ctx has ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
