@@ -25,8 +25,8 @@ const slack = 10 * time.Millisecond
 
 var must, errOf = storetest.Must, storetest.ErrOf
 
-func start(t *testing.T, config ...string) (url string, pool *pgxpool.Pool) {
-	url = testserver.PostgresAt(testserver.StartPostgres(t, testserver.Options{Config: config}).Addr)
+func start(t *testing.T) (url string, pool *pgxpool.Pool) {
+	url = testserver.PostgresAt(testserver.StartPostgres(t, testserver.Options{}).Addr)
 	pool, err := pgxpool.New(t.Context(), url)
 	must(t, err)
 	t.Cleanup(pool.Close)

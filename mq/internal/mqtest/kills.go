@@ -72,7 +72,10 @@ func runChild(consume Consume, job Job, storeURL string) error {
 		stop()
 	}()
 	say := func(what, id string) { fmt.Println(what, id, time.Now().UnixNano()) }
-	effect := func(context.Context, string) error { return nil }
+	afterEffect := func(id string) {
+		say("ran", id)
+		time.Sleep(workTime)
+	}
 
 	if strings.HasPrefix(storeURL, "postgres") {
 		pool, err := pgxpool.New(context.Background(), storeURL+"?pool_max_conns=8")
@@ -80,7 +83,8 @@ func runChild(consume Consume, job Job, storeURL string) error {
 			return err
 		}
 		box := inbox.Pgx(pool)
-		job.Deduper, effect = box, func(ctx context.Context, id string) error {
+		job.Deduper, job.Handle = box, func(ctx context.Context, id string) error {
+			defer afterEffect(id)
 			return storetest.ErrOf(box.Tx(ctx).Exec(ctx, `INSERT INTO effects VALUES ($1)`, id))
 		}
 	} else {
@@ -96,16 +100,11 @@ func runChild(consume Consume, job Job, storeURL string) error {
 			return err
 		}
 		defer g.Close()
-		job.Deduper, effect = labelled{g}, func(ctx context.Context, id string) error {
+		job.Deduper, job.Handle = labelled{g}, func(ctx context.Context, id string) error {
 			*ctx.Value(runKey{}).(*string) = id
+			afterEffect(id)
 			return nil
 		}
-	}
-	job.Handle = func(ctx context.Context, id string) error {
-		err := effect(ctx, id)
-		say("ran", id)
-		time.Sleep(workTime)
-		return err
 	}
 	return consume(ctx, job)
 }
