@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"encoding/hex"
 	"fmt"
-	"net"
 	"slices"
 	"strings"
 	"testing"
@@ -90,11 +89,9 @@ func (r *Redis) says(command string, want ...string) func() error {
 	}
 	return func() error {
 		// go-redis would complain of a failed dial in the log, and pause.
-		conn, err := net.Dial("tcp", addr(r.port))
-		if err != nil {
+		if err := listens(r.port); err != nil {
 			return err
 		}
-		_ = conn.Close()
 		reply, err := r.Admin.Do(context.Background(), args...).Result()
 		return contains(command+" at "+r.Addr, fmt.Sprint(reply), err, want...)
 	}

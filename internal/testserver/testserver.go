@@ -78,6 +78,14 @@ func DeadAddr(t testing.TB) string {
 
 func addr(port int) string { return net.JoinHostPort(loopback, strconv.Itoa(port)) }
 
+func listens(port int) error {
+	conn, err := net.Dial("tcp", addr(port))
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
 // reservePort returns a TCP port that stays the test's own while its server is
 // down. It is below the range that the kernel hands out, and the UDP port of the
 // same number is held as a lock against other test processes.

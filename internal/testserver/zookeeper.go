@@ -1,6 +1,7 @@
 package testserver
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -56,6 +57,8 @@ func StartZooKeeper(t testing.TB, size int, opts Options) *Cluster {
 			config = append(config, "secureClientPortAddress="+loopback, fmt.Sprint("secureClientPort=", port),
 				"serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory",
 				"ssl.keyStore.location=identity.pem", "ssl.trustStore.location=ca.pem")
+			plainReady := s.ready // the secure port opens later
+			s.ready = func() error { return cmp.Or(plainReady(), listens(port)) }
 		}
 		s.Addr = addr(m.front(port))
 		files["myid"], files["zoo.cfg"] = fmt.Sprint(i+1), strings.Join(append(config, opts.Config...), "\n")

@@ -41,6 +41,7 @@ func to(addr string, r *http.Request) *http.Request {
 }
 
 func fetch(r *http.Request) string {
+	r.Close = true // after a handler's faulty response, the server closes the connection unannounced
 	resp, err := http.DefaultClient.Do(r)
 	if err != nil {
 		return err.Error()
