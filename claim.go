@@ -4,66 +4,89 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/dedup/dedup/internal/attempt"
 )
 
 // claim takes the key, or returns the record that is in the way.
 func (l *lease) claim(ctx context.Context) (other []byte, err error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	// The write does not end with ctx. If it did, it could still be on its way
-	// when the release below is sent, and be overtaken.
-	writing, cancel := context.WithCancel(l.g.life.detach(ctx))
 	var (
-		standing []byte
-		writeErr error
-		written  = make(chan struct{})
+		sent    bool
+		pending *attempt.Pending
 	)
-	write := func() {
-		defer close(written)
-		defer cancel()
-		writeErr = l.g.retry(writing, l.g.patience(), func(attempt context.Context) (err error) {
-			if err := ctx.Err(); err != nil {
-				return callerGone{err}
-			}
-			standing, err = l.tryClaim(attempt)
+	err = l.g.retry(ctx, l.g.patience(), func(limited context.Context) error {
+		current, err := l.create(ctx, limited)
+		if err == nil {
+			sent = true
+			other, err = l.checkClaim(limited, current)
 			return err
-		})
-	}
-	if ctx.Done() == nil {
-		write()
-	} else {
-		l.g.life.spawn(write)
-	}
-
-	select {
-	case <-written:
-		if writeErr == nil {
-			if standing != nil {
-				l.chaseStrays(ctx)
-			}
-			return standing, nil
 		}
-		err = writeErr
-	case <-ctx.Done():
+		sent = sent || !errors.Is(err, attempt.ErrNotSent)
+		if p, ok := errors.AsType[*attempt.Pending](err); ok && ctx.Err() != nil {
+			pending = p
+		} else {
+			l.noteFailedCreate(err)
+		}
+		return err
+	})
+	switch {
+	case err == nil && other != nil:
+		l.chaseStrays(ctx)
+	case err == nil, !sent:
+	case pending == nil:
+		l.abandon(ctx, func() bool { return true })
+	default:
+		// A release that was sent now could overtake the write.
+		started := l.abandon(ctx, func() bool { l.noteFailedCreate(l.g.await(pending)); return true })
+		if !started && pending.Cancel != nil {
+			pending.Cancel()
+		}
 	}
-	if !l.abandon(ctx, func() bool { <-written; return writeErr != nil || standing == nil }) {
-		cancel()
-	}
-	if ctx.Err() != nil {
-		return nil, ctx.Err()
-	}
-	return nil, err
+	return other, err
 }
 
-func (l *lease) tryClaim(ctx context.Context) (other []byte, err error) {
-	current, err := l.g.store.Create(ctx, l.key, l.value(l.horizonIn(l.ttl)), l.ttl)
-	if err != nil {
-		if !permanent(err) {
-			l.strays.Store(true)
-		}
-		return nil, err
+// create makes one attempt, under limited. If ctx ends while the write is on its
+// way, that goes on, and the error is an [attempt.Pending].
+func (l *lease) create(ctx, limited context.Context) ([]byte, error) {
+	g, value := l.g, l.value(l.horizonIn(l.ttl))
+	if g.storeTracks || ctx.Done() == nil {
+		return g.store.Create(limited, l.key, value, l.ttl)
 	}
+	_, cutoff := attempt.Limits(limited)
+	writing, cancel := context.WithDeadline(g.life.detach(ctx), cutoff)
+	var current []byte
+	outcome := make(chan error, 1)
+	g.life.spawn(func() {
+		defer cancel()
+		var err error
+		current, err = g.store.Create(writing, l.key, value, l.ttl)
+		outcome <- err
+	})
+	select {
+	case err := <-outcome:
+		return current, err
+	case <-ctx.Done():
+		return nil, &attempt.Pending{Cause: ctx.Err(), Outcome: outcome, Cancel: cancel}
+	}
+}
+
+func (l *lease) noteFailedCreate(err error) {
+	if err != nil && !permanent(err) && !errors.Is(err, attempt.ErrNotSent) {
+		l.strays.Store(true)
+	}
+}
+
+func (g *Guard) await(pending *attempt.Pending) error {
+	select {
+	case err := <-pending.Outcome:
+		return err
+	case <-g.life.alive.Done():
+		return errClosed
+	}
+}
+
+// checkClaim takes what stands after a Create, and returns it unless that is a win.
+func (l *lease) checkClaim(ctx context.Context, current []byte) (other []byte, err error) {
 	if current == nil {
 		return nil, errors.New("the store broke its contract: Create left no record")
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/internal/attempt"
 )
 
 // A Guard stops duplicates. It is safe for concurrent use, and Guards with the
@@ -18,9 +19,11 @@ type Guard struct {
 	store     backend.Store
 	ownsStore bool
 	storeName string
-	keyPrefix string
-	life      *lifecycle
-	watches   watches
+	// storeTracks means that a claim needs no goroutine to outlive its caller.
+	storeTracks bool
+	keyPrefix   string
+	life        *lifecycle
+	watches     watches
 }
 
 // New returns a Guard on a store that the caller keeps, and closes after the Guard.
@@ -71,11 +74,12 @@ func Open(ctx context.Context, url string, opts ...Option) (*Guard, error) {
 
 func newGuard(store backend.Store, config config) *Guard {
 	g := &Guard{
-		config:    config,
-		store:     store,
-		storeName: "custom",
-		keyPrefix: keyPrefix(config.namespace),
-		life:      newLifecycle(),
+		config:      config,
+		store:       store,
+		storeName:   "custom",
+		storeTracks: attempt.IsTracking(store),
+		keyPrefix:   keyPrefix(config.namespace),
+		life:        newLifecycle(),
 	}
 	if namer, ok := store.(backend.Namer); ok {
 		g.storeName = namer.Name()

@@ -149,7 +149,7 @@ func (j *job) execute(ctx context.Context, l *lease, retention time.Duration) er
 	g := l.g
 	defer g.watches.poke(l.key)
 	work, keeper := l.keepAlive(ctx)
-	ctx = g.life.detach(ctx)
+	ctx = context.WithoutCancel(ctx)
 
 	succeeded := false
 	defer func() {

@@ -17,23 +17,29 @@ var (
 
 // A keeper renews a lease while work runs, and cancels the work before the store
 // could give the key to someone else.
+//
+// Most work is over long before its first renewal, so a keeper starts dormant, with
+// a timer and no goroutine.
 type keeper struct {
 	lease      *lease
+	caller     context.Context // for its values
 	cancelWork context.CancelCauseFunc
-	running    context.Context // ends at stop, and not with the caller's context
-	endRunning context.CancelFunc
 	settled    atomic.Bool // a loss has been reported, or the work has stopped
 	recording  atomic.Bool
+
+	// The Guard's dormant.mu guards these.
+	alarm      *time.Timer
+	endRunning context.CancelFunc // nil until it wakes
 }
 
 type leaseKey struct{}
 
 // keepAlive starts a keeper, and returns the context for the work.
 func (l *lease) keepAlive(ctx context.Context) (context.Context, *keeper) {
-	k := &keeper{lease: l}
+	k := &keeper{lease: l, caller: ctx}
 	var work context.Context
 	work, k.cancelWork = context.WithCancelCause(context.WithValue(ctx, leaseKey{}, l))
-	k.running, k.endRunning = context.WithCancel(l.g.life.detach(ctx))
+	l.g.life.dormant.add(k, min(l.untilRenewal(), l.maxRun-time.Since(l.began)))
 
 	l.mu.Lock()
 	over := l.over
@@ -43,13 +49,21 @@ func (l *lease) keepAlive(ctx context.Context) (context.Context, *keeper) {
 	if over {
 		k.cancelWork(ErrLeaseLost)
 		k.stop()
-		return work, k
+	} else {
+		k.check()
 	}
-	if k.check() > 0 {
-		l.g.life.spawn(k.watch)
-	}
-	l.g.life.spawn(k.renew)
 	return work, k
+}
+
+func (l *lease) untilRenewal() time.Duration { return l.left() - l.ttl*2/3 }
+
+// wake starts the keeper's goroutines, which end at stop and not with the caller's context.
+func (k *keeper) wake() {
+	life := k.lease.g.life
+	running, end := context.WithCancel(life.detach(k.caller))
+	k.endRunning = end
+	life.spawn(func() { k.watch(running) })
+	life.spawn(func() { k.renew(running) })
 }
 
 // finish ends the work, but keeps the claim until stop, for the sake of its record.
@@ -62,21 +76,21 @@ func (k *keeper) finish() {
 func (k *keeper) stop() {
 	k.settled.Store(true)
 	k.cancelWork(nil)
-	k.endRunning()
-
 	l := k.lease
+	l.g.life.dormant.stop(k)
+
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.keepers = slices.DeleteFunc(l.keepers, func(other *keeper) bool { return other == k })
 }
 
 // watch never calls the store, so nothing that the store does can delay it.
-func (k *keeper) watch() {
+func (k *keeper) watch(running context.Context) {
 	for wait := k.check(); wait > 0; wait = k.check() {
 		select {
 		case <-time.After(wait):
 		case <-k.lease.g.life.closing:
-		case <-k.running.Done():
+		case <-running.Done():
 			k.check() // in case it was Close that ended it
 			return
 		}
@@ -103,20 +117,20 @@ func (k *keeper) check() time.Duration {
 
 // renew goes on after the work is cancelled. Work that is slow to stop is safer
 // with its claim than without.
-func (k *keeper) renew() {
+func (k *keeper) renew(running context.Context) {
 	l := k.lease
-	ctx, cancel := context.WithDeadline(k.running, l.began.Add(l.maxRun))
+	ctx, cancel := context.WithDeadline(running, l.began.Add(l.maxRun))
 	defer cancel()
 	var pause time.Duration
 	pauses := backoff{limit: min(l.ttl/10, maxPause)}
-	for sleep(ctx, max(pause, l.left()-l.ttl*2/3)) {
+	for sleep(ctx, max(pause, l.untilRenewal())) {
 		ttl := l.ttl
 		if k.recording.Load() {
 			// Each renewal makes the Swap of a slow record miss, so this is the last.
 			ttl += l.g.config.timeout
 		}
-		attempt, cancel := context.WithTimeout(ctx, min(l.ttl/3, l.g.config.timeout))
-		held, err := l.tryExtend(attempt, l.horizonIn(ttl), ttl)
+		limited, cancel := context.WithTimeout(ctx, min(l.ttl/3, l.g.config.timeout))
+		held, err := l.tryExtend(limited, l.horizonIn(ttl), ttl)
 		cancel()
 		switch {
 		case err != nil:
@@ -136,6 +150,6 @@ func (k *keeper) lose(cause error) {
 		return
 	}
 	g := k.lease.g
-	g.config.logger.WarnContext(k.running, "dedup: running work lost its lease, and was cancelled", "key", k.lease.key, "error", cause)
-	g.observe(k.running, OpRenew, OutcomeLeaseLost, k.lease.began, cause)
+	g.config.logger.WarnContext(k.caller, "dedup: running work lost its lease, and was cancelled", "key", k.lease.key, "error", cause)
+	g.observe(k.caller, OpRenew, OutcomeLeaseLost, k.lease.began, cause)
 }

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/dedup/dedup/internal/attempt"
 )
 
 // A lease is one call's hold on a key, behind a Lock or a Do.
@@ -87,6 +89,7 @@ func (l *lease) adopt(current []byte) bool {
 
 // tryExtend moves the horizon to goal or beyond, by writing ttl.
 func (l *lease) tryExtend(ctx context.Context, goal, ttl time.Duration) (held bool, err error) {
+	ctx = attempt.Urgent(ctx)
 	for {
 		var current []byte
 		if old, next := l.lastSeen(), l.horizonIn(ttl); next > old {

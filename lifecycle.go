@@ -5,6 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/dedup/dedup/internal/attempt"
 )
 
 // maxBackground limits the releases, and apart from them the recordings, that go
@@ -22,6 +24,7 @@ type lifecycle struct {
 	goroutines *gate // all that the Guard started
 
 	releases, recordings slots
+	dormant              dormant
 
 	closeOnce sync.Once
 	closeErr  error
@@ -86,12 +89,13 @@ func (l *lifecycle) background(pool slots, fn func()) (started bool) {
 }
 
 // detach returns a context with the values of ctx that only Close can end.
-func (l *lifecycle) detach(ctx context.Context) context.Context { return detached{l.alive, ctx} }
+func (l *lifecycle) detach(ctx context.Context) context.Context { return attempt.Detach(ctx, l.alive) }
 
 func (l *lifecycle) close(timeout time.Duration, closeStore func() error) error {
 	l.closeOnce.Do(func() {
 		l.calls.shut()
 		close(l.closing)
+		l.dormant.wakeAll()
 		l.calls.wait(timeout)
 		l.abort(errClosed)
 		l.closeErr = closeStore()
@@ -99,19 +103,6 @@ func (l *lifecycle) close(timeout time.Duration, closeStore func() error) error 
 		l.goroutines.wait(timeout) // at once, unless a store or an observer blocks
 	})
 	return l.closeErr
-}
-
-type detached struct {
-	context.Context
-	values context.Context
-}
-
-func (d detached) Value(key any) any {
-	// Package context finds a parent's cancellation and its cause through Value.
-	if v := d.Context.Value(key); v != nil {
-		return v
-	}
-	return d.values.Value(key)
 }
 
 // A gate counts who is inside. Unlike a WaitGroup it can be waited on for a

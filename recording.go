@@ -18,11 +18,11 @@ var errSuperseded = fmt.Errorf("%w: another call has taken the key", ErrLeaseLos
 func (l *lease) record(ctx context.Context, done []byte, retention time.Duration) error {
 	g, start := l.g, time.Now()
 	err := l.tryRecord(ctx, done, retention)
-	if !errors.Is(err, ErrUnavailable) || ctx.Err() != nil {
+	if !errors.Is(err, ErrUnavailable) || g.life.alive.Err() != nil {
 		return err
 	}
 	g.life.background(g.life.recordings, func() {
-		err := err
+		ctx, err := g.life.detach(ctx), err
 		for errors.Is(err, ErrUnavailable) && time.Since(start) < min(retention, maxRecording) && sleep(ctx, maxPause) {
 			err = l.tryRecord(ctx, done, retention)
 		}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/internal/attempt"
 )
 
 const (
@@ -15,24 +16,25 @@ const (
 	maxPause = 500 * time.Millisecond
 )
 
-// retry repeats attempt until it succeeds or the timeout is over. It returns nil,
-// the error of ctx, or an ErrUnavailable. attempt returns only the store's
-// failures, and must be safe to repeat while an earlier try is still on its way.
+// retry repeats try until it succeeds or the timeout is over. It returns nil, the
+// error of ctx, or an ErrUnavailable. try returns only the store's failures, and
+// must be safe to repeat while an earlier attempt is still on its way.
 //
 // An attempt is cut off after patience, in case its connection has gone silent.
 // That happens once: if the store is merely slow, the next has all the time left.
-func (g *Guard) retry(ctx context.Context, patience time.Duration, attempt func(context.Context) error) error {
-	deadline := time.Now().Add(g.config.timeout)
+func (g *Guard) retry(ctx context.Context, patience time.Duration, try func(context.Context) error) error {
+	now := time.Now()
+	deadline := now.Add(g.config.timeout)
 	pauses := backoff{limit: maxPause}
 	var cause error
-	for ctx.Err() == nil {
-		cutoff := time.Now().Add(patience)
+	for ; ctx.Err() == nil && g.life.alive.Err() == nil; now = time.Now() {
+		cutoff := now.Add(patience)
 		if cutoff.After(deadline) {
 			cutoff = deadline
 		}
-		limited, cancel := context.WithDeadline(ctx, cutoff)
-		err := attempt(limited)
-		cancel()
+		limited := attempt.New(ctx, cutoff)
+		err := try(limited)
+		limited.Release()
 		if err == nil {
 			return nil
 		}
@@ -50,7 +52,7 @@ func (g *Guard) retry(ctx context.Context, patience time.Duration, attempt func(
 		}
 		sleep(ctx, pause)
 	}
-	if context.Cause(ctx) == errClosed { //nolint:errorlint // only Close gives this very value
+	if ctx.Err() == nil || context.Cause(ctx) == errClosed { //nolint:errorlint // only Close gives this very value
 		return errClosed
 	}
 	return ctx.Err()
@@ -72,13 +74,8 @@ func (g *Guard) get(ctx context.Context, storedKey string) ([]byte, error) {
 func (g *Guard) patience() time.Duration { return g.config.timeout / 3 }
 
 func permanent(err error) bool {
-	var gone callerGone
-	return errors.Is(err, backend.ErrFull) || errors.Is(err, backend.ErrClosed) ||
-		errors.Is(err, backend.ErrInvalid) || errors.As(err, &gone)
+	return errors.Is(err, backend.ErrFull) || errors.Is(err, backend.ErrClosed) || errors.Is(err, backend.ErrInvalid)
 }
-
-// callerGone ends the retries of an attempt that runs on a detached context.
-type callerGone struct{ error }
 
 // A backoff yields pauses that double up to a limit, with jitter.
 type backoff struct{ last, limit time.Duration }

@@ -17,12 +17,13 @@ import (
 	"fmt"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/internal/args"
+	"github.com/dedup/dedup/backend/internal/batch"
+	"github.com/dedup/dedup/internal/attempt"
 )
 
 var errClosed = fmt.Errorf("store is %w", backend.ErrClosed)
@@ -30,17 +31,29 @@ var errClosed = fmt.Errorf("store is %w", backend.ErrClosed)
 // Options configures a [Store].
 type Options struct{}
 
-// A Store is a [backend.Store] on etcd. Each call is one request, and a write now
-// and then needs a new lease first.
+// A Store is a [backend.Store] on etcd. Concurrent calls share one transaction, and
+// a write now and then needs a new lease first.
 type Store struct {
+	tracking
 	members members
 	owned   bool // Close closes the clients
 	leases  leases
+	batcher *batch.Batcher
 }
+
+type tracking = attempt.Tracking
 
 // New returns a store on the caller's client, which it never closes.
 func New(client *clientv3.Client, _ Options) *Store {
-	return &Store{members: members{clients: []*clientv3.Client{client}}}
+	s := newStore()
+	s.members.clients = []*clientv3.Client{client}
+	return s
+}
+
+func newStore() *Store {
+	s := &Store{}
+	s.tracking.Store, s.batcher = s, batch.New(batch.Config{Send: s.send, MaxCalls: maxNested, Punctual: true})
+	return s
 }
 
 // Name implements [backend.Namer].
@@ -51,14 +64,14 @@ func (s *Store) Create(ctx context.Context, key string, value []byte, ttl time.D
 	if err := args.CheckWrite(ctx, key, ttl, value); err != nil {
 		return nil, err
 	}
-	current, err := s.putIf(ctx, clientv3.Compare(clientv3.CreateRevision(key), "=", 0), key, value, ttl)
+	current, err := s.do(ctx, batch.Op{Kind: batch.Create, Key: key, Value: value, TTL: ttl})
 	if errors.Is(err, rpctypes.ErrNoSpace) {
 		// A full cluster refuses the transaction even if it would write nothing.
 		if current, getErr := s.Get(ctx, key); getErr == nil && current != nil {
 			return current, nil
 		}
 	}
-	return current, wrap(err)
+	return current, err
 }
 
 // Swap implements [backend.Store].
@@ -66,8 +79,7 @@ func (s *Store) Swap(ctx context.Context, key string, old, value []byte, ttl tim
 	if err := args.CheckWrite(ctx, key, ttl, old, value); err != nil {
 		return nil, err
 	}
-	current, err := s.putIf(ctx, holds(key, old), key, value, ttl)
-	return current, wrap(err)
+	return s.do(ctx, batch.Op{Kind: batch.Swap, Key: key, Old: old, Value: value, TTL: ttl})
 }
 
 // Delete implements [backend.Store].
@@ -75,8 +87,7 @@ func (s *Store) Delete(ctx context.Context, key string, old []byte) ([]byte, err
 	if err := args.Check(ctx, key, old); err != nil {
 		return nil, err
 	}
-	_, other, err := s.doIf(ctx, holds(key, old), key, clientv3.OpDelete(key))
-	return other, wrap(err)
+	return s.do(ctx, batch.Op{Kind: batch.Delete, Key: key, Old: old})
 }
 
 // Get implements [backend.Store].
@@ -84,8 +95,7 @@ func (s *Store) Get(ctx context.Context, key string) ([]byte, error) {
 	if err := args.Check(ctx, key); err != nil {
 		return nil, err
 	}
-	record, err := s.read(ctx, key)
-	return record.GetValue(), wrap(err)
+	return s.do(ctx, batch.Op{Kind: batch.Get, Key: key})
 }
 
 // Fence implements [backend.Store]. The fence is the revision that wrote old.
@@ -93,15 +103,16 @@ func (s *Store) Fence(ctx context.Context, key string, old []byte) (uint64, erro
 	if err := args.Check(ctx, key, old); err != nil {
 		return 0, err
 	}
-	record, err := s.read(ctx, key)
-	if !bytes.Equal(record.GetValue(), old) {
+	reply, err := ask(ctx, &s.members, func(ctx context.Context, c *clientv3.Client) (*clientv3.GetResponse, error) { return c.Get(ctx, key) })
+	if err != nil || !bytes.Equal(valueOf(reply.Kvs), old) {
 		return 0, wrap(err)
 	}
-	return uint64(record.ModRevision), nil
+	return uint64(reply.Kvs[0].ModRevision), nil
 }
 
 // Close implements [backend.Store]. It revokes no lease, since the records must stay.
 func (s *Store) Close() error {
+	s.batcher.Close()
 	if s.members.closed.Swap(true) || !s.owned {
 		return nil
 	}
@@ -112,55 +123,15 @@ func (s *Store) Close() error {
 	return errors.Join(errs...)
 }
 
-func holds(key string, value []byte) clientv3.Cmp {
-	return clientv3.Compare(clientv3.Value(key), "=", string(value))
-}
-
-func (s *Store) putIf(ctx context.Context, condition clientv3.Cmp, key string, value []byte, ttl time.Duration) ([]byte, error) {
-	for {
-		lease, err := s.leases.take(ctx, &s.members, ttl)
-		if err != nil {
-			return nil, err
-		}
-		done, other, err := s.doIf(ctx, condition, key, clientv3.OpPut(key, string(value), clientv3.WithLease(lease.id)))
-		if done {
-			return value, nil
-		}
-		lease.giveBack()
-		if !errors.Is(err, rpctypes.ErrLeaseNotFound) {
-			return other, err
-		}
-		lease.discard()
+func (s *Store) do(ctx context.Context, op batch.Op) (current []byte, err error) {
+	if attempt.IsUrgent(ctx) {
+		call := &batch.Call{Op: op}
+		s.send(ctx, []*batch.Call{call})
+		current, err = call.Result(op)
+	} else {
+		current, err = s.batcher.Do(ctx, op)
 	}
-}
-
-// doIf applies op if the condition holds, and otherwise reads the key.
-func (s *Store) doIf(ctx context.Context, condition clientv3.Cmp, key string, op clientv3.Op) (done bool, other []byte, err error) {
-	reply, err := ask(ctx, &s.members, func(ctx context.Context, c *clientv3.Client) (*clientv3.TxnResponse, error) {
-		return c.Txn(ctx).If(condition).Then(op).Else(clientv3.OpGet(key)).Commit()
-	})
-	if err != nil {
-		return false, nil, err
-	}
-	if reply.Succeeded {
-		return true, nil, nil
-	}
-	return false, first(reply.Responses[0].GetResponseRange().Kvs).GetValue(), nil
-}
-
-func (s *Store) read(ctx context.Context, key string) (*mvccpb.KeyValue, error) {
-	reply, err := ask(ctx, &s.members, func(ctx context.Context, c *clientv3.Client) (*clientv3.GetResponse, error) { return c.Get(ctx, key) })
-	if err != nil {
-		return nil, err
-	}
-	return first(reply.Kvs), nil
-}
-
-func first(records []*mvccpb.KeyValue) *mvccpb.KeyValue {
-	if len(records) == 0 {
-		return nil
-	}
-	return records[0]
+	return current, wrap(err)
 }
 
 func wrap(err error) error {

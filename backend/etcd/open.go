@@ -40,7 +40,8 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 		return nil, err
 	}
 
-	s := &Store{owned: true}
+	s := newStore()
+	s.owned = true
 	if err := s.members.connect(ctx, u, addrs, config); err != nil {
 		_ = s.Close() // the first error is the one to report
 		return nil, fmt.Errorf("etcd at %s: %w", strings.Join(addrs, ","), err)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/internal/args"
+	"github.com/dedup/dedup/internal/attempt"
 	"github.com/dedup/dedup/internal/redact"
 )
 
@@ -48,9 +49,12 @@ type Options struct {
 // A Store is a [backend.Store] in this process's memory. A record is absent from
 // the instant it expires, and its memory is freed about a second later.
 type Store struct {
+	tracking
 	table  *table
 	closed atomic.Bool
 }
+
+type tracking = attempt.Tracking
 
 // New returns an empty store.
 func New(opts Options) *Store {

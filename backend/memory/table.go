@@ -33,7 +33,9 @@ func newTable(limit int) *table {
 
 func (t *table) client() *Store {
 	t.clients.Add(1)
-	return &Store{table: t}
+	s := &Store{table: t}
+	s.tracking.Store = s
+	return s
 }
 
 func (t *table) now() time.Duration { return time.Since(t.epoch) }

@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,7 +18,7 @@ import (
 )
 
 func init() {
-	common := []string{"min_replicas", "pool_size"}
+	common := []string{"batching", "min_replicas", "pool_size"}
 	for topology, params := range map[string][]string{
 		"":          common,
 		"+cluster":  common,
@@ -37,7 +38,11 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := New(goredis.NewUniversalClient(opts), Options{MinReplicas: minReplicas})
+	batching, err := strconv.ParseBool(cmp.Or(u.Params["batching"], "true"))
+	if err != nil {
+		return nil, invalid("batching is %s, and must be true or false", redact.Quote(u.Params["batching"]))
+	}
+	s := New(goredis.NewUniversalClient(opts), Options{MinReplicas: minReplicas, DisableBatching: !batching})
 	s.owned = true
 	if err := s.checkServers(ctx); err != nil {
 		_ = s.Close() // the first error is the one to report
@@ -59,6 +64,8 @@ func clientOptions(u *backend.URL) (*goredis.UniversalOptions, error) {
 		// Retrying is the Guard's job.
 		MaxRetries:    -1,
 		DialerRetries: 1,
+		// One pool, so that pool_size is the limit.
+		PipelinePoolSize: -1,
 		// Nothing here needs push messages, or the commands that set them up.
 		Protocol:                 2,
 		DisableIdentity:          true,

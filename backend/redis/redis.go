@@ -22,6 +22,8 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/internal/args"
+	"github.com/dedup/dedup/backend/internal/batch"
+	"github.com/dedup/dedup/internal/attempt"
 )
 
 var errClosed = fmt.Errorf("redis: store is %w", backend.ErrClosed)
@@ -32,21 +34,35 @@ type Options struct {
 	// the record that it answers with. It narrows the loss in a failover and does
 	// not rule it out: Redis may promote a replica that was not among them.
 	MinReplicas int
+
+	// DisableBatching gives each call a round trip of its own. By default concurrent calls
+	// share one, and a script of many keys, which a proxy that shards them may misroute.
+	DisableBatching bool
 }
 
-// A Store is a [backend.Store] on Redis. Each call takes one round trip.
+// A Store is a [backend.Store] on Redis. Each call takes one round trip, which it may share.
 type Store struct {
+	tracking
 	client      goredis.UniversalClient
-	owned       bool // Close closes the client
+	cluster     *goredis.ClusterClient // the same client, or nil
+	owned       bool                   // Close closes the client
 	minReplicas int
+	lanes       *lanes // nil without batching
 	closed      atomic.Bool
 }
+
+type tracking = attempt.Tracking
 
 // New returns a store on the caller's client, which it never closes. The client
 // may resend commands, route reads to replicas and ignore contexts. It must not
 // be a Ring, which moves keys to another server when one is down.
 func New(client goredis.UniversalClient, opts Options) *Store {
-	return &Store{client: client, minReplicas: opts.MinReplicas}
+	s := &Store{client: client, minReplicas: opts.MinReplicas}
+	s.cluster, _ = client.(*goredis.ClusterClient)
+	if !opts.DisableBatching {
+		s.lanes, s.tracking.Store = newLanes(s), s
+	}
+	return s
 }
 
 // Name implements [backend.Namer].
@@ -57,18 +73,14 @@ func (s *Store) Create(ctx context.Context, key string, value []byte, ttl time.D
 	if err := args.CheckWrite(ctx, key, ttl, value); err != nil {
 		return nil, err
 	}
-	// With GET, a resent SET tells the winner that it won. SETNX would say no.
-	previous, err := bytesOf(s.sendReplicated(ctx, key, "set", key, string(value), "nx", "get", "px", millis(ttl)))
+	current, err := s.do(ctx, batch.Op{Kind: batch.Create, Key: key, Value: value, TTL: ttl})
 	if errors.Is(err, backend.ErrFull) {
 		// A full Redis refuses the SET even if it would write nothing.
 		if current, getErr := s.Get(ctx, key); getErr == nil && current != nil {
 			return current, nil
 		}
 	}
-	if err == nil && previous == nil {
-		return value, nil
-	}
-	return previous, err
+	return current, err
 }
 
 // Swap implements [backend.Store].
@@ -76,11 +88,7 @@ func (s *Store) Swap(ctx context.Context, key string, old, value []byte, ttl tim
 	if err := args.CheckWrite(ctx, key, ttl, old, value); err != nil {
 		return nil, err
 	}
-	reply, err := s.sendReplicated(ctx, key, "eval", swapScript, 1, key, string(old), string(value), millis(ttl))
-	if _, swapped := reply.(int64); swapped {
-		return value, nil
-	}
-	return bytesOf(reply, err)
+	return s.do(ctx, batch.Op{Kind: batch.Swap, Key: key, Old: old, Value: value, TTL: ttl})
 }
 
 // Delete implements [backend.Store].
@@ -88,8 +96,7 @@ func (s *Store) Delete(ctx context.Context, key string, old []byte) ([]byte, err
 	if err := args.Check(ctx, key, old); err != nil {
 		return nil, err
 	}
-	// It waits for no replica: a record that comes back lets no duplicate through.
-	return bytesOf(s.send(ctx, "eval", deleteScript, 1, key, string(old)))
+	return s.do(ctx, batch.Op{Kind: batch.Delete, Key: key, Old: old})
 }
 
 // Get implements [backend.Store].
@@ -97,7 +104,7 @@ func (s *Store) Get(ctx context.Context, key string) ([]byte, error) {
 	if err := args.Check(ctx, key); err != nil {
 		return nil, err
 	}
-	return bytesOf(s.sendReplicated(ctx, key, "eval", getScript, 1, key))
+	return s.do(ctx, batch.Op{Kind: batch.Get, Key: key})
 }
 
 // Fence implements [backend.Store].
@@ -105,14 +112,28 @@ func (s *Store) Fence(ctx context.Context, key string, old []byte) (uint64, erro
 	if err := args.Check(ctx, key, old); err != nil {
 		return 0, err
 	}
-	reply, err := s.sendReplicated(ctx, key, "eval", fenceScript, 2, key, beside(key), string(old), millis(fenceMemory))
-	fence, _ := reply.(int64)
-	return uint64(fence), err
+	if s.closed.Load() {
+		return 0, errClosed
+	}
+	command := goredis.NewCmd(ctx, "eval", fenceScript, 2, key, beside(key), string(old), millis(fenceMemory))
+	fence, err := interruptible(ctx, func() (uint64, error) {
+		if err := s.roundTrip(ctx, key, s.minReplicas, command); err != nil {
+			return 0, err
+		}
+		return command.Uint64()
+	})
+	return fence, s.explain(ctx, err)
 }
 
 // Close implements [backend.Store].
 func (s *Store) Close() error {
-	if !s.closed.Swap(true) && s.owned {
+	if s.closed.Swap(true) {
+		return nil
+	}
+	if s.lanes != nil {
+		s.lanes.close()
+	}
+	if s.owned {
 		return s.client.Close()
 	}
 	return nil
@@ -121,37 +142,37 @@ func (s *Store) Close() error {
 // beside returns a name that starts like key, for ACL patterns, and hashes to its slot.
 func beside(key string) string { return key + "{" + key + "}" }
 
-// send runs one command. The reply is nil, a string or an int64.
-func (s *Store) send(ctx context.Context, command ...any) (any, error) {
-	return s.run(ctx, func() (any, error) { return s.client.Do(ctx, command...).Result() })
-}
-
-// sendReplicated is send for a command on key that is subject to MinReplicas.
-func (s *Store) sendReplicated(ctx context.Context, key string, command ...any) (any, error) {
-	if s.minReplicas <= 0 {
-		return s.send(ctx, command...)
-	}
-	return s.run(ctx, func() (any, error) { return s.doReplicated(ctx, key, command) })
-}
-
-func (s *Store) run(ctx context.Context, call func() (any, error)) (any, error) {
-	if s.closed.Load() {
+func (s *Store) do(ctx context.Context, op batch.Op) (current []byte, err error) {
+	switch {
+	case s.closed.Load():
 		return nil, errClosed
+	case s.lanes == nil || attempt.IsUrgent(ctx):
+		current, err = s.doAlone(ctx, op)
+	default:
+		current, err = s.lanes.do(ctx, op)
 	}
-	reply, err := interruptible(ctx, call)
+	return current, s.explain(ctx, err)
+}
+
+func (s *Store) doAlone(ctx context.Context, op batch.Op) ([]byte, error) {
+	call := &batch.Call{Op: op.Clone()}
+	return interruptible(ctx, func() ([]byte, error) {
+		s.send(ctx, []*batch.Call{call})
+		return call.Result(op)
+	})
+}
+
+func (s *Store) explain(ctx context.Context, err error) error {
 	switch {
 	case err == nil:
-		return reply, nil
-	case isNil(err):
-		return nil, nil
+		return nil
 	case goredis.IsOOMError(err):
-		return nil, fmt.Errorf("redis: %w: %w", backend.ErrFull, err)
-	}
-	if cluster, ok := s.client.(*goredis.ClusterClient); ok && !errors.Is(err, context.Canceled) {
+		return fmt.Errorf("redis: %w: %w", backend.ErrFull, err)
+	case s.cluster != nil && !errors.Is(err, context.Canceled):
 		// If a primary has gone silent, the client would take a minute to learn of its successor.
-		cluster.ReloadState(context.WithoutCancel(ctx))
+		s.cluster.ReloadState(context.WithoutCancel(ctx))
 	}
-	return nil, fmt.Errorf("redis: %w", err)
+	return fmt.Errorf("redis: %w", err)
 }
 
 // interruptible returns when ctx ends, which go-redis does not do during a read.
@@ -174,21 +195,6 @@ func interruptible[T any](ctx context.Context, call func() (T, error)) (T, error
 	case <-ctx.Done():
 		var zero T
 		return zero, ctx.Err()
-	}
-}
-
-func isNil(err error) bool {
-	return err == goredis.Nil //nolint:errorlint // a failed Sentinel lookup wraps Nil, and is no win
-}
-
-func bytesOf(reply any, err error) ([]byte, error) {
-	switch reply := reply.(type) {
-	case nil:
-		return nil, err
-	case string:
-		return []byte(reply), nil
-	default:
-		return nil, fmt.Errorf("redis: unexpected reply of type %T", reply)
 	}
 }
 

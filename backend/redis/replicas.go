@@ -11,18 +11,18 @@ import (
 // maxReplicaWait is short so that a connection is not tied up for long. The Guard tries again.
 const maxReplicaWait = time.Second
 
-// doReplicated runs a command on key, and fails unless enough replicas have what
-// its answer rests on.
+// replicated runs commands on key's primary, and fails unless enough replicas have
+// what their answers rest on.
 //
 // WAIT covers only the writes of its own connection. A command that is sent again
 // finds its record in place and writes nothing, so a marker is written in between:
 // a replica that has the marker has everything before it.
-func (s *Store) doReplicated(ctx context.Context, key string, command []any) (any, error) {
+func (s *Store) replicated(ctx context.Context, key string, replicas int, commands []goredis.Cmder) error {
 	var node goredis.Cmdable = s.client
-	if cluster, ok := s.client.(*goredis.ClusterClient); ok {
-		primary, err := cluster.MasterForKey(ctx, key)
+	if s.cluster != nil {
+		primary, err := s.cluster.MasterForKey(ctx, key)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		node = primary
 	}
@@ -32,21 +32,16 @@ func (s *Store) doReplicated(ctx context.Context, key string, command []any) (an
 	}
 
 	pipe := node.Pipeline()
-	answer := pipe.Do(ctx, command...)
+	_ = pipe.BatchProcess(ctx, commands...) // only queues them
 	marker := pipe.Do(ctx, "eval", markScript, 1, beside(key)+"w")
-	acks := pipe.Do(ctx, "wait", s.minReplicas, millis(wait))
-	if _, err := pipe.Exec(ctx); err != nil && !isNil(err) {
-		return nil, err
-	}
+	acks := pipe.Do(ctx, "wait", replicas, millis(wait))
+	_, _ = pipe.Exec(ctx) // each command has its own error
 	if err := marker.Err(); err != nil {
-		return nil, err
+		return err
 	}
 	count, err := acks.Int()
-	if err != nil {
-		return nil, err
+	if err == nil && count < replicas {
+		return fmt.Errorf("%d replicas confirmed in time, and min_replicas is %d", count, replicas)
 	}
-	if count < s.minReplicas {
-		return nil, fmt.Errorf("%d replicas confirmed in time, and min_replicas is %d", count, s.minReplicas)
-	}
-	return answer.Result()
+	return err
 }

@@ -15,11 +15,24 @@ const (
 
 	getScript = header + `return redis.call('GET', KEYS[1])`
 
-	// Answers 1 if it swapped, to spare sending the value back.
+	// These two answer 1 if they wrote, to spare sending the value back.
 	swapScript = header + `local current = redis.call('GET', KEYS[1])
 if current ~= ARGV[1] then return current end
 redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
 return 1`
+
+	// One script for a batch's swaps costs the server far less than one for each.
+	// With pcall, a key of the wrong type fails its own swap and no other.
+	swapManyScript = header + `local answers, call = {}, redis.pcall
+for i, key in ipairs(KEYS) do
+local answer = call('GET', key)
+if answer == ARGV[3*i-2] then
+answer = call('SET', key, ARGV[3*i-1], 'PX', ARGV[3*i])
+if answer.ok then answer = 1 end
+end
+answers[i] = answer
+end
+return answers`
 
 	deleteScript = header + `local current = redis.call('GET', KEYS[1])
 if current ~= ARGV[1] then return current end

@@ -38,7 +38,7 @@ func (s *Store) checkServers(ctx context.Context) error {
 	primaries, err := s.primaries(ctx)
 	if goredis.IsPermissionError(err) || goredis.HasErrorPrefix(err, "unknown command") {
 		// INFO is often withheld. A script with a header needs Redis 7.0 too.
-		if _, err := s.send(ctx, "eval", header+"return 1", 0); err != nil {
+		if err := s.client.Do(ctx, "eval", header+"return 1", 0).Err(); err != nil {
 			return fmt.Errorf("dedup needs Redis 7.0 or later and the right to run scripts: %w", err)
 		}
 		return nil
@@ -46,7 +46,7 @@ func (s *Store) checkServers(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	_, clustered := s.client.(*goredis.ClusterClient)
+	clustered := s.cluster != nil
 	for _, server := range primaries {
 		version := server["redis_version"]
 		majorText, _, _ := strings.Cut(version, ".")
@@ -69,7 +69,7 @@ func (s *Store) checkServers(ctx context.Context) error {
 // process from starting, so on a cluster one answer is enough, and the first
 // attempts are brief: the client may have picked a silent node to learn the layout from.
 func (s *Store) primaries(ctx context.Context) ([]info, error) {
-	if _, clustered := s.client.(*goredis.ClusterClient); clustered {
+	if s.cluster != nil {
 		for range 8 {
 			brief, cancel := context.WithTimeout(ctx, 300*time.Millisecond)
 			answers, err := s.askPrimaries(brief)
@@ -97,11 +97,10 @@ func (s *Store) askPrimaries(ctx context.Context) ([]info, error) {
 		return err
 	}
 	_, err := interruptible(ctx, func() (struct{}, error) {
-		cluster, ok := s.client.(*goredis.ClusterClient)
-		if !ok {
+		if s.cluster == nil {
 			return struct{}{}, ask(ctx, s.client)
 		}
-		return struct{}{}, cluster.ForEachMaster(ctx, func(ctx context.Context, node *goredis.Client) error {
+		return struct{}{}, s.cluster.ForEachMaster(ctx, func(ctx context.Context, node *goredis.Client) error {
 			return ask(ctx, node)
 		})
 	})

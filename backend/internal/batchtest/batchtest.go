@@ -1,0 +1,164 @@
+// Package batchtest holds the tests that a store which batches must pass on a real server.
+package batchtest
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/internal/batch"
+	"github.com/dedup/dedup/backend/memory"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/internal/testserver"
+)
+
+// A Send is a store's [batch.Config.Send].
+type Send func(context.Context, []*batch.Call)
+
+// Run sends ops as one batch.
+func (send Send) Run(ctx context.Context, ops ...batch.Op) (calls []*batch.Call) {
+	for i, op := range ops {
+		sameKey := func(other batch.Op) bool { return other.Key == op.Key }
+		calls = append(calls, &batch.Call{Op: op, SharesKey: slices.ContainsFunc(ops[:i], sameKey) || slices.ContainsFunc(ops[i+1:], sameKey)})
+	}
+	send(ctx, calls)
+	return calls
+}
+
+// Op returns an op that would write "new" in place of "old".
+func Op(kind batch.Kind, key string) batch.Op { return opWith(kind, key, "old", "new") }
+
+func opWith(kind batch.Kind, key, old, value string) batch.Op {
+	op := batch.Op{Kind: kind, Key: key}
+	if kind == batch.Swap || kind == batch.Delete {
+		op.Old = []byte(old)
+	}
+	if kind == batch.Swap || kind == batch.Create {
+		op.Value, op.TTL = []byte(value), time.Hour
+	}
+	return op
+}
+
+// Outcomes gives what stands after each call, or "failed".
+func Outcomes(calls []*batch.Call) (outcomes []string) {
+	for _, c := range calls {
+		current, err := c.Result(c.Op)
+		if err != nil {
+			current = []byte("failed")
+		}
+		outcomes = append(outcomes, string(current))
+	}
+	return outcomes
+}
+
+// ActsInOrder checks that any batch does what its calls would do one after another. Keys start with "dedup:".
+func ActsInOrder(t *testing.T, send Send) {
+	model := memory.New(memory.Options{})
+	defer model.Close()
+	rapid.Check(t, func(t *rapid.T) {
+		prefix, value := "dedup:"+rand.Text(), rapid.SampledFrom([]string{"a", "b"})
+		anyOp := rapid.Custom(func(t *rapid.T) batch.Op {
+			kind := rapid.SampledFrom([]batch.Kind{batch.Create, batch.Swap, batch.Delete, batch.Get}).Draw(t, "kind")
+			return opWith(kind, prefix+strconv.Itoa(rapid.IntRange(0, 4).Draw(t, "key")), value.Draw(t, "old"), value.Draw(t, "value"))
+		})
+		for _, ops := range rapid.SliceOfN(rapid.SliceOfN(anyOp, 1, 12), 1, 4).Draw(t, "batches") {
+			for i, c := range send.Run(t.Context(), ops...) {
+				got, err := c.Result(c.Op)
+				if want := apply(t.Context(), model, c.Op); err != nil || !bytes.Equal(got, want) {
+					t.Fatalf("call %d gave %q, %v; want %q", i, got, err, want)
+				}
+			}
+		}
+	})
+}
+
+func apply(ctx context.Context, model *memory.Store, op batch.Op) (current []byte) {
+	switch op.Kind { // the arguments are valid, so none of these fails
+	case batch.Create:
+		current, _ = model.Create(ctx, op.Key, op.Value, op.TTL)
+	case batch.Swap:
+		current, _ = model.Swap(ctx, op.Key, op.Old, op.Value, op.TTL)
+	case batch.Delete:
+		current, _ = model.Delete(ctx, op.Key, op.Old)
+	case batch.Get:
+		current, _ = model.Get(ctx, op.Key)
+	}
+	return current
+}
+
+// Jammed checks a Guard while every batch that its store may send hangs. open returns
+// a store that passes the bytes of each request to inspect before it goes to the server.
+func Jammed(t *testing.T, open func(inspect func(request []byte)) backend.Store) {
+	var held, cancelledSent atomic.Int32
+	unjammed := make(chan struct{})
+	unjam := sync.OnceFunc(func() { close(unjammed) })
+	defer unjam()
+	store := open(func(request []byte) {
+		if bytes.Contains(request, []byte("cancelled:l:")) {
+			cancelledSent.Add(1)
+		}
+		if bytes.Contains(request, []byte("jam:l:")) {
+			held.Add(1)
+			<-unjammed
+		}
+	})
+	guard := func(namespace string) *dedup.Guard {
+		return storetest.New(t, store, dedup.WithNamespace(namespace), dedup.WithTimeout(time.Hour), dedup.WithLockTTL(time.Hour))
+	}
+	holder, jam, cancelled := guard("holder"), guard("jam"), guard("cancelled")
+	lock, err := holder.Acquire(t.Context(), "k")
+	storetest.Must(t, err)
+
+	// These callers leave while their claims are on the way.
+	const flights = 8
+	for i := range int32(flights) {
+		ctx, hangUp := context.WithCancel(t.Context())
+		left := make(chan error)
+		go func() { left <- storetest.ErrOf(jam.Acquire(ctx, fmt.Sprint(i))) }()
+		testserver.Eventually(t, "a claim to pass the silent ones", func() error { return want(held.Load() > i) })
+		if hangUp(); !errors.Is(<-left, context.Canceled) {
+			t.Error("a caller who hung up got another answer")
+		}
+	}
+
+	brief, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	if _, err := cancelled.Acquire(brief, "k"); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("Acquire in a jam = %v", err)
+	}
+	patient, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	if err := lock.Extend(patient, 2*time.Hour); err != nil {
+		t.Errorf("a renewal in a jam: %v", err)
+	}
+
+	unjam()
+	storetest.Must(t, errors.Join(jam.Close(), cancelled.Close())) // which wait for their releases
+	if n := cancelledSent.Load(); n > 0 {
+		t.Errorf("%d requests were sent for a call that left the queue", n)
+	}
+	for i := range flights {
+		if _, err := guard("jam").Acquire(t.Context(), fmt.Sprint(i)); err != nil {
+			t.Errorf("an abandoned claim was not released: %v", err)
+		}
+	}
+}
+
+func want(condition bool) error {
+	if !condition {
+		return errors.New("not yet")
+	}
+	return nil
+}
