@@ -52,7 +52,7 @@ func New(client *clientv3.Client, _ Options) *Store {
 
 func newStore() *Store {
 	s := &Store{}
-	s.tracking.Store, s.batcher = s, batch.New(batch.Config{Send: s.send, MaxCalls: maxNested, Punctual: true})
+	s.tracking, s.batcher = attempt.Track(s), batch.New(batch.Config{Send: s.send, MaxCalls: maxNested, Punctual: true})
 	return s
 }
 

@@ -4,6 +4,8 @@ import (
 	"hash/maphash"
 	"sync/atomic"
 	"time"
+
+	"github.com/dedup/dedup/internal/attempt"
 )
 
 const shardCount = 64
@@ -34,7 +36,7 @@ func newTable(limit int) *table {
 func (t *table) client() *Store {
 	t.clients.Add(1)
 	s := &Store{table: t}
-	s.tracking.Store = s
+	s.tracking = attempt.Track(s)
 	return s
 }
 

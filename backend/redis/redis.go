@@ -60,7 +60,7 @@ func New(client goredis.UniversalClient, opts Options) *Store {
 	s := &Store{client: client, minReplicas: opts.MinReplicas}
 	s.cluster, _ = client.(*goredis.ClusterClient)
 	if !opts.DisableBatching {
-		s.lanes, s.tracking.Store = newLanes(s), s
+		s.lanes, s.tracking = newLanes(s), attempt.Track(s)
 	}
 	return s
 }

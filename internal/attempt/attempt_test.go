@@ -16,7 +16,9 @@ import (
 func TestContextIsLikeWithDeadline(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
-			after := func(label string) time.Duration { return time.Duration(rapid.IntRange(1, 9).Draw(t, label)) * time.Second }
+			after := func(label string) time.Duration {
+				return time.Duration(rapid.IntRange(1, 9).Draw(t, label)) * time.Second
+			}
 			caller, cancel := context.WithTimeout(context.WithValue(context.Background(), t, "value"), after("deadline")+time.Millisecond)
 			defer cancel()
 			cutoff := time.Now().Add(after("cutoff"))
@@ -57,7 +59,7 @@ func TestContextIsLikeWithDeadline(t *testing.T) {
 func TestATypeThatEmbedsATrackingStoreIsNone(t *testing.T) {
 	type store struct{ attempt.Tracking }
 	s := &store{}
-	s.Store = s
+	s.Tracking = attempt.Track(s)
 	if wrapped := (struct{ *store }{s}); !attempt.IsTracking(s) || attempt.IsTracking(wrapped) {
 		t.Errorf("IsTracking = %v, and %v when wrapped", attempt.IsTracking(s), attempt.IsTracking(wrapped))
 	}

@@ -16,11 +16,13 @@ func (p *Pending) Error() string { return p.Cause.Error() }
 func (p *Pending) Unwrap() error { return p.Cause }
 
 // Tracking is embedded in a store that leaves no write in doubt when its caller
-// leaves: it makes none, or returns a [Pending]. Store is that store itself, so
-// that a type which embeds it and changes its methods does not count.
-type Tracking struct{ Store any }
+// leaves: it makes none, or returns a [Pending].
+type Tracking struct{ store any }
 
-func (t Tracking) tracker() any { return t.Store }
+// Track names the store, so that a type which embeds it and changes its methods does not count.
+func Track(store any) Tracking { return Tracking{store} }
+
+func (t Tracking) tracker() any { return t.store }
 
 // IsTracking reports whether store has a [Tracking] that names it.
 func IsTracking(store any) bool {

@@ -104,18 +104,21 @@ func (w *wire) startAll(values ...string) (outcomes []<-chan error) {
 	return outcomes
 }
 
-func (w *wire) want(outcome <-chan error, want error) error {
+func (w *wire) ended(outcome <-chan error) error {
 	w.Helper()
-	synctest.Wait()
-	select {
-	case err := <-outcome:
+	if synctest.Wait(); len(outcome) == 0 {
+		w.Fatal("a call is still waiting")
+	}
+	return <-outcome
+}
+
+func (w *wire) want(outcome <-chan error, all ...error) {
+	w.Helper()
+	err := w.ended(outcome)
+	for _, want := range all {
 		if !errors.Is(err, want) {
 			w.Errorf("error = %v, want %v", err, want)
 		}
-		return err
-	default:
-		w.Fatalf("a call is still waiting, want %v", want)
-		return nil
 	}
 }
 
@@ -155,11 +158,8 @@ func TestACallThatLeavesTheQueueIsNeverSent(t *testing.T) {
 		w.startAll("e")
 		cancel()
 		time.Sleep(time.Millisecond)
-		for outcome, cause := range map[<-chan error]error{cancelled: context.Canceled, late: context.DeadlineExceeded} {
-			if err := w.want(outcome, cause); !errors.Is(err, attempt.ErrNotSent) {
-				w.Errorf("%v does not say that nothing was sent", err)
-			}
-		}
+		w.want(cancelled, context.Canceled, attempt.ErrNotSent)
+		w.want(late, context.DeadlineExceeded, attempt.ErrNotSent)
 		// This one leaves between two alarms.
 		ctx, cancel = context.WithCancel(w.Context())
 		w.start(ctx, "f")
@@ -174,8 +174,8 @@ func TestACallThatLeavesItsBatchCanBeFollowed(t *testing.T) {
 		ctx, cancel := context.WithCancel(w.Context())
 		call := w.start(ctx, "bad")
 		cancel()
-		pending, ok := errors.AsType[*attempt.Pending](w.want(call, context.Canceled))
-		if !ok || len(pending.Outcome) > 0 || w.sent()[0].ctx.Err() != nil {
+		pending, ok := errors.AsType[*attempt.Pending](w.ended(call))
+		if !ok || !errors.Is(pending, context.Canceled) || len(pending.Outcome) > 0 || w.sent()[0].ctx.Err() != nil {
 			w.Fatalf("pending: %v; the batch's context: %v", ok, w.sent()[0].ctx.Err())
 		}
 		w.sent()[0].land()
@@ -189,8 +189,8 @@ func TestAnImpatientCallFailsNoOther(t *testing.T) {
 		impatient, patient := w.start(until(time.Second), "c"), w.start(until(time.Hour), "d")
 		w.sent()[0].land()
 		time.Sleep(time.Second)
-		if err := w.want(impatient, context.DeadlineExceeded); errors.Is(err, attempt.ErrNotSent) {
-			w.Errorf("%v, but it was", err)
+		if err := w.ended(impatient); !errors.Is(err, context.DeadlineExceeded) || errors.Is(err, attempt.ErrNotSent) {
+			w.Errorf("a call that was sent gave %v", err)
 		}
 		if err := w.sent()[2].ctx.Err(); err != nil {
 			w.Errorf("the batch ended with %v", err)
@@ -221,7 +221,7 @@ func TestARetryOvertakesACallOnASilentConnection(t *testing.T) {
 		w.startAll("k3")
 		time.Sleep(2*time.Second - 1)
 		w.wantSent("a | b | k1 k2 c")
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		w.wantSent("a | b | k1 k2 c | k3")
 	})
 }

@@ -1,0 +1,146 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/go-redsync/redsync/v4"
+	redsyncpool "github.com/go-redsync/redsync/v4/redis/goredis/v9"
+	goredis "github.com/redis/go-redis/v9"
+	"github.com/redis/rueidis"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/internal/testserver"
+)
+
+// A redisField has a server of its own, a Guard, and a go-redis client with its defaults.
+type redisField struct {
+	field
+	server *testserver.Redis
+	guard  *dedup.Guard
+	client *goredis.Client
+}
+
+func onRedis(b *testing.B) *redisField {
+	server := testserver.StartRedis(b, testserver.Options{})
+	client := goredis.NewClient(&goredis.Options{Addr: server.Addr})
+	b.Cleanup(func() { _ = client.Close() })
+	return &redisField{field{b: b, reset: func() { server.Do("flushall") }}, server, storetest.Open(b, "redis://"+server.Addr), client}
+}
+
+func setNX(client goredis.Cmdable) call {
+	return func(ctx context.Context, key string) error {
+		return expect(client.SetNX(ctx, key, owner(), ttl).Result())
+	}
+}
+
+func BenchmarkRedisAcquire(b *testing.B) {
+	f := onRedis(b)
+	f.add("go-redis SetNX", setNX(f.client))
+	f.addGuard("Acquire", acquire(f.guard))
+	f.add("Acquire, batching=false", acquire(storetest.Open(b, "redis://"+f.server.Addr+"?batching=false")))
+
+	auto, err := f.client.AutoPipeline()
+	must(b, err)
+	f.add("go-redis AutoPipeline", setNX(auto))
+
+	ru, err := rueidis.NewClient(rueidis.ClientOption{InitAddress: []string{f.server.Addr}, DisableCache: true})
+	must(b, err)
+	defer ru.Close()
+	f.add("rueidis", func(ctx context.Context, key string) error {
+		return ru.Do(ctx, ru.B().Set().Key(key).Value(owner()).Nx().Px(ttl).Build()).Error()
+	})
+
+	locks := redsync.New(redsyncpool.NewPool(f.client))
+	f.add("redsync", func(ctx context.Context, key string) error {
+		return locks.NewMutex(key, redsync.WithExpiry(ttl)).TryLockContext(ctx)
+	})
+	f.contenders = append(f.contenders, contender{"redis-benchmark -P 64", f.limit})
+	f.compare()
+}
+
+// limit is what the server can do for a client in C that keeps as many commands in flight.
+func (f *redisField) limit(callers int) figures {
+	host, port, _ := net.SplitHostPort(f.server.Addr)
+	pipeline := min(callers, 64)
+	count := min(maxCalls, 1+int(turnLength.Seconds()*30_000)*pipeline)
+	out, err := exec.Command("redis-benchmark", strings.Fields(fmt.Sprint("--csv -r 2000000000 -h ", host, " -p ", port, " -P ", pipeline,
+		" -c ", callers/pipeline, " -n ", count, " set order-__rand_int__ 0123456789abcdef nx px ", ttl.Milliseconds()))...).Output()
+	must(f.b, err)
+	// The columns are test, rps, avg, min, p50, p95, p99 and max, and the last line has their values.
+	columns := strings.Split(string(out[strings.LastIndex(string(out), `"set `):]), `","`)
+	perSecond, err := strconv.ParseFloat(columns[1], 64)
+	must(f.b, err)
+	p99, err := time.ParseDuration(columns[6] + "ms")
+	must(f.b, err)
+	return figures{perSecond: perSecond, p99: p99}
+}
+
+var recordScript = goredis.NewScript(`if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
+return 1`)
+
+func BenchmarkRedisFirstDo(b *testing.B) {
+	f := onRedis(b)
+	f.add("SetNX, then a script", func(ctx context.Context, key string) error {
+		me := owner()
+		if err := expect(f.client.SetNX(ctx, key, me, ttl).Result()); err != nil {
+			return err
+		}
+		return expect(recordScript.Run(ctx, f.client, []string{key}, me, result, (24 * time.Hour).Milliseconds()).Bool())
+	})
+	f.addGuard("Do", firstDo(f.guard))
+	f.compare()
+}
+
+func BenchmarkRedisReplay(b *testing.B) {
+	f := onRedis(b)
+	f.reset = nil
+	done := make([]string, 50_000)
+	for i := range done {
+		done[i] = fmt.Sprint("order-", i)
+		must(b, f.client.Set(b.Context(), done[i], result, 24*time.Hour).Err())
+		must(b, firstDo(f.guard)(b.Context(), done[i]))
+	}
+	f.add("SetNX, then Get", func(ctx context.Context, _ string) error {
+		key := done[rand.N(len(done))]
+		if won, err := f.client.SetNX(ctx, key, owner(), ttl).Result(); won || err != nil {
+			return expect(false, err)
+		}
+		stored, err := f.client.Get(ctx, key).Bytes()
+		return expect(len(stored) == len(result), err)
+	})
+	f.addGuard("Do", func(ctx context.Context, _ string) error {
+		r, err := dedup.Do(ctx, f.guard, done[rand.N(len(done))], produce)
+		return expect(r.Replayed && len(r.Value) == len(result), err)
+	})
+	f.compare()
+}
+
+func BenchmarkRedisToken(b *testing.B) {
+	f := onRedis(b)
+	f.add("Set, then Del", func(ctx context.Context, subject string) error {
+		key := subject + owner()
+		if err := f.client.Set(ctx, key, "1", ttl).Err(); err != nil {
+			return err
+		}
+		deleted, err := f.client.Del(ctx, key).Result()
+		return expect(deleted == 1, err)
+	})
+	f.addGuard("Issue, then Consume", func(ctx context.Context, subject string) error {
+		token, err := f.guard.Issue(ctx, subject)
+		if err != nil {
+			return err
+		}
+		return f.guard.Consume(ctx, subject, token)
+	})
+	f.compare()
+}
