@@ -63,7 +63,8 @@ type txKey[Tx any] struct{ inbox *Inbox[Tx] }
 
 // Once begins a transaction, claims key, runs fn and commits. fn gets the transaction
 // from [Inbox.Tx]. An error or a panic in fn rolls all back. With this method an
-// Inbox takes the place of a Guard in package mq; it accepts no options.
+// Inbox takes the place of a Guard in package mq; it accepts no options. Each running fn
+// holds a connection, so one that also uses the pool can wait for ever on a full one.
 //
 // ran reports whether fn ran, so false with a nil error means that the work was done
 // before. If the database fails before fn, the error is a [dedup.ErrUnavailable].

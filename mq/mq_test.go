@@ -32,13 +32,14 @@ var order = delivery{Message: "tea", Source: "orders", ID: "7"}
 // A line is a consumer on synctest's time, which notes its runs and dead letters.
 type line struct {
 	*testing.T
-	store  *memory.Store
-	g      *dedup.Guard
-	config mq.Config[string]
-	work   func(context.Context) error
-	runs   atomic.Int64
-	dead   []mq.Failure
-	log    bytes.Buffer
+	store   *memory.Store
+	g       *dedup.Guard
+	deduper mq.Deduper
+	config  mq.Config[string]
+	work    func(context.Context) error
+	runs    atomic.Int64
+	dead    []mq.Failure
+	log     bytes.Buffer
 }
 
 func onLine(t *testing.T, test func(l *line)) {
@@ -47,6 +48,7 @@ func onLine(t *testing.T, test func(l *line)) {
 		l := &line{T: t, store: memory.New(memory.Options{}), work: storetest.Nothing}
 		t.Cleanup(func() { _ = l.store.Close() })
 		l.g = storetest.New(t, l.store)
+		l.deduper = l.g
 		l.config = mq.Config[string]{Name: "billing", Logger: slog.New(slog.NewTextHandler(&l.log, nil))}
 		l.config.DeadLetter = func(_ context.Context, _ string, f mq.Failure) error {
 			l.dead = append(l.dead, f)
@@ -57,7 +59,7 @@ func onLine(t *testing.T, test func(l *line)) {
 }
 
 func (l *line) consumer() *mq.Consumer[string] {
-	c, err := mq.New(l.g, func(ctx context.Context, _ string) error {
+	c, err := mq.New(l.deduper, func(ctx context.Context, _ string) error {
 		l.runs.Add(1)
 		return l.work(ctx)
 	}, l.config)
@@ -151,11 +153,45 @@ func TestNothingIsDroppedWithoutASafeDeadLetter(t *testing.T) {
 				l.work, l.config.DeadLetter = fails(mq.Permanent(io.EOF)), deadLetter
 				began := time.Now()
 				l.want(d, mq.Redeliver, -1)
-				if logged := strings.Count(l.log.String(), cause); logged == 0 || logged > 250 || time.Since(began) < time.Hour {
+				held, leftToTheBroker := time.Since(began) == time.Hour, d.Last && deadLetter == nil
+				if logged := strings.Count(l.log.String(), cause); logged == 0 || logged > 250 || held == leftToTheBroker {
 					l.Errorf("it was held for %v, and logged %d times", time.Since(began), logged)
 				}
 			})
 		}
+	}
+}
+
+func TestNoDeadLetterBeginsAfterShutdown(t *testing.T) {
+	onLine(t, func(l *line) {
+		ctx, cancel := context.WithCancel(l.Context())
+		cancel()
+		if v := l.consumer().Process(ctx, delivery{}); v.Action != mq.Redeliver || len(l.dead) > 0 {
+			l.Errorf("action %d, and the dead letters %v", v.Action, l.dead)
+		}
+	})
+}
+
+// doubtful fails as an inbox does whose commit gets no answer.
+type doubtful struct {
+	*dedup.Guard
+	commit error // what became of it
+}
+
+func (d doubtful) Once(ctx context.Context, key string, fn func(context.Context) error, _ ...dedup.CallOption) (bool, error) {
+	ran, err := d.Guard.Once(ctx, key, func(ctx context.Context) error { return errors.Join(fn(ctx), d.commit) })
+	if ran {
+		err = dedup.ErrUnknownOutcome
+	}
+	return ran, err
+}
+
+func TestCommitInDoubtOnTheLastDelivery(t *testing.T) {
+	for action, commit := range map[mq.Action]error{mq.Ack: nil, mq.DeadLettered: io.EOF} {
+		onLine(t, func(l *line) {
+			l.deduper = doubtful{l.g, commit}
+			l.want(delivery{ID: "7", Attempt: 1, Last: true}, action, 1)
+		})
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"runtime/debug"
 	"time"
@@ -63,22 +64,25 @@ func (c *Consumer[M]) Process(ctx context.Context, d Delivery[M]) Verdict {
 	}
 	log := c.config.Logger.With("source", d.Source, "id", fmt.Sprintf("%.200s", id))
 
-	for attempt := max(d.Attempt, 1); ; attempt++ {
+	for attempt := max(d.Attempt, 1); ctx.Err() == nil; attempt++ {
 		err := Permanent(idErr)
 		if err == nil {
-			err = c.runWhenFree(ctx, key, d.Message, func(outage error) { log.WarnContext(ctx, "dedup: holding a message", "error", outage) })
+			err = c.attempt(ctx, key, d.Message, log)
 		}
 		if err == nil {
 			return Verdict{Action: Ack}
 		}
 		if err == errStopped { //nolint:errorlint // a handler's error may wrap anything
-			return Verdict{Action: Redeliver}
+			break
 		}
 
 		delay := backoff(attempt, c.config.Backoff, c.config.MaxBackoff)
 		switch hopeless := errors.As(err, new(permanentError)) || attempt >= c.config.MaxAttempts || d.Last; {
 		case !hopeless:
 			log.WarnContext(ctx, "dedup: the handler failed, and will run again", "attempt", attempt, "error", err)
+		case c.config.DeadLetter == nil && d.Last:
+			// To hold it for ever would block the rest, against the limit that the user has set.
+			log.ErrorContext(ctx, "dedup: a message has failed its last delivery, and is left to the broker for want of a DeadLetter", "attempt", attempt, "error", err)
 		case c.config.DeadLetter == nil:
 			log.ErrorContext(ctx, "dedup: a message cannot be handled, and stays unacknowledged for want of a DeadLetter", "attempt", attempt, "error", err)
 			delay = c.config.MaxBackoff
@@ -86,11 +90,12 @@ func (c *Consumer[M]) Process(ctx context.Context, d Delivery[M]) Verdict {
 			log.ErrorContext(ctx, "dedup: a message became a dead letter", "attempt", attempt, "error", err)
 			return Verdict{Action: DeadLettered}
 		}
-		// After its last delivery, a message that is handed back would never come again.
-		if (d.Attempt > 0 && !d.Last) || !sleep(ctx, delay) {
+		if d.Attempt > 0 {
 			return Verdict{Redeliver, delay}
 		}
+		sleep(ctx, delay)
 	}
+	return Verdict{Action: Redeliver}
 }
 
 func (c *Consumer[M]) idOf(d Delivery[M]) (id string, err error) {
@@ -108,24 +113,38 @@ func (c *Consumer[M]) idOf(d Delivery[M]) (id string, err error) {
 
 var errStopped = errors.New("mq: stopped")
 
-// runWhenFree returns nil if the work is done, errStopped if ctx ends before it
-// starts, and else the work's failure.
-func (c *Consumer[M]) runWhenFree(ctx context.Context, key string, message M, reportOutage func(error)) error {
+// attempt returns nil if the work is done, errStopped if ctx ends before it starts,
+// and else the work's failure.
+func (c *Consumer[M]) attempt(ctx context.Context, key string, message M, log *slog.Logger) error {
+	var handled bool
+	err := c.runWhenFree(ctx, key, log, func(work context.Context) error {
+		err := recovered(func() error { return c.handle(work, message) })
+		handled = err == nil
+		return err
+	})
+	if handled && err != nil {
+		// An inbox's commit has failed, or only its reply. The mark tells which.
+		return c.runWhenFree(ctx, key, log, func(context.Context) error { return err })
+	}
+	return err
+}
+
+func (c *Consumer[M]) runWhenFree(ctx context.Context, key string, log *slog.Logger, work func(context.Context) error) error {
 	for try, reported := 1, false; ctx.Err() == nil; try++ {
-		ran, err := c.tryOnce(ctx, key, message)
+		ran, err := c.tryOnce(ctx, key, work)
 		if ran || err == nil {
 			return err
 		}
 		if !reported && !errors.Is(err, dedup.ErrInFlight) && ctx.Err() == nil {
 			reported = true
-			reportOutage(err)
+			log.WarnContext(ctx, "dedup: holding a message", "error", err)
 		}
 		sleep(ctx, backoff(try, minHoldPause, maxHoldPause))
 	}
 	return errStopped
 }
 
-func (c *Consumer[M]) tryOnce(ctx context.Context, key string, message M) (ran bool, err error) {
+func (c *Consumer[M]) tryOnce(ctx context.Context, key string, work func(context.Context) error) (ran bool, err error) {
 	select {
 	case c.running <- struct{}{}:
 		defer func() { <-c.running }()
@@ -137,11 +156,11 @@ func (c *Consumer[M]) tryOnce(ctx context.Context, key string, message M) (ran b
 	defer cancel()
 	begin := context.AfterFunc(ctx, cancel)
 	defer begin()
-	_, err = c.deduper.Once(claim, key, func(work context.Context) error {
+	_, err = c.deduper.Once(claim, key, func(ctx context.Context) error {
 		if ran = begin(); !ran {
 			return errStopped
 		}
-		return recovered(func() error { return c.handle(work, message) })
+		return work(ctx)
 	})
 	return ran, err
 }

@@ -12,7 +12,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/mq"
@@ -29,30 +31,31 @@ const requestTimeout = 30 * time.Second
 //
 // It makes its own client from opts, which name the brokers and topics. The group is
 // config.Name unless opts name another. Consume overrides how offsets are committed,
-// and the callbacks for revoked and lost partitions.
+// the client's context, and the callbacks for revoked and lost partitions.
 func Consume(ctx context.Context, deduper mq.Deduper, handle func(context.Context, *kgo.Record) error, config Config, opts ...kgo.Opt) error {
 	consumer, err := mq.New(deduper, handle, config)
 	if err != nil {
 		return err
 	}
 	m := &member{consumer: consumer, log: consumer.Config().Logger, partitions: map[place]*partition{}}
+	alive, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	defer giveUp()
 	client, err := kgo.NewClient(slices.Concat(
 		// A resumed partition waits for the fetch that is under way.
 		[]kgo.Opt{kgo.ConsumerGroup(config.Name), kgo.FetchMaxWait(500 * time.Millisecond), kgo.AutoCommitInterval(time.Second)},
 		opts,
 		// The default commits what was polled, done or not.
-		[]kgo.Opt{kgo.AutoCommitMarks(), kgo.BlockRebalanceOnPoll(), kgo.OnPartitionsRevoked(m.revoked), kgo.OnPartitionsLost(m.lost)},
+		[]kgo.Opt{kgo.AutoCommitMarks(), kgo.BlockRebalanceOnPoll(), kgo.OnPartitionsRevoked(m.revoked), kgo.OnPartitionsLost(m.lost), kgo.WithContext(alive)},
 	)...)
 	if err != nil {
 		return fmt.Errorf("%w: dedupkafka: %w", dedup.ErrInvalid, err)
 	}
 	defer client.CloseAllowingRebalance()
-	if topics, _ := client.OptValue(kgo.ConsumeTopics).([]string); len(topics) == 0 {
+	topics, _ := client.OptValue(kgo.ConsumeTopics).([]string)
+	if len(topics) == 0 {
 		return fmt.Errorf("%w: dedupkafka: name the topics with kgo.ConsumeTopics", dedup.ErrInvalid)
 	}
-	reaching, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	if err := client.Ping(reaching); err != nil && ctx.Err() == nil {
+	if err := m.reach(ctx, client, topics); err != nil && ctx.Err() == nil {
 		return fmt.Errorf("dedupkafka: %w", err)
 	}
 
@@ -61,9 +64,31 @@ func Consume(ctx context.Context, deduper mq.Deduper, handle func(context.Contex
 		client.AllowRebalance()
 	}
 	m.workers.Wait()
-	committing, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestTimeout)
+	time.AfterFunc(requestTimeout, giveUp) // also on leaving the group
+	m.commit(alive, client)
+	return nil
+}
+
+// reach fails if no broker answers. It warns of missing topics, for which the client would wait in silence.
+func (m *member) reach(ctx context.Context, client *kgo.Client, topics []string) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	m.commit(committing, client)
+	if err := client.Ping(ctx); err != nil || client.OptValue(kgo.ConsumeRegex) == true {
+		return err
+	}
+	var request kmsg.MetadataRequest
+	for _, topic := range topics {
+		request.Topics = append(request.Topics, kmsg.MetadataRequestTopic{Topic: &topic})
+	}
+	response, err := request.RequestWith(ctx, client)
+	if err != nil {
+		return err
+	}
+	for _, topic := range response.Topics {
+		if err := kerr.ErrorForCode(topic.ErrorCode); err != nil && topic.Topic != nil {
+			m.log.WarnContext(ctx, "dedup: waiting for a Kafka topic", "source", *topic.Topic, "error", err)
+		}
+	}
 	return nil
 }
 
@@ -105,6 +130,14 @@ func DeadLetterTo(producer *kgo.Client, topic string) func(context.Context, *kgo
 		kept := slices.DeleteFunc(slices.Clone(r.Headers), func(old kgo.RecordHeader) bool {
 			return slices.ContainsFunc(added, func(h kgo.RecordHeader) bool { return strings.EqualFold(h.Key, old.Key) })
 		})
-		return producer.ProduceSync(ctx, &kgo.Record{Topic: topic, Key: r.Key, Value: r.Value, Headers: append(kept, added...)}).FirstErr()
+		// Once a record is sent, ProduceSync would outwait ctx.
+		produced := make(chan error, 1)
+		producer.Produce(ctx, &kgo.Record{Topic: topic, Key: r.Key, Value: r.Value, Headers: append(kept, added...)}, func(_ *kgo.Record, err error) { produced <- err })
+		select {
+		case err := <-produced:
+			return err
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/storetest"
@@ -196,6 +197,64 @@ func TestByPositionTellsARecreatedTopicApart(t *testing.T) {
 		ran.Await(t, body)
 		stop()
 		must(t, errOf(b.admin.DeleteTopic(t.Context(), topic)))
+	}
+}
+
+// The client's context is that of Consume, as users would pass it.
+func TestCommitsTheOwnOffsetOfARecordThatIsProducedAgain(t *testing.T) {
+	b, g, topic := start(t), storetest.Open(t, "memory://"), rand.Text()
+	b.Create(t, topic, false)
+	b.Publish(t, topic, "only")
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	must(t, dedupkafka.Consume(ctx, g, func(_ context.Context, r *kgo.Record) error {
+		defer stop()
+		return b.client.ProduceSync(t.Context(), r).FirstErr()
+	}, dedupkafka.Config{Name: "c", ID: dedupkafka.ByPosition}, append(member(b.addr, topic, "c"), kgo.WithContext(ctx))...))
+	if left := b.Backlog(t, topic, "c"); left != 1 {
+		t.Errorf("%d are left, want the copy", left)
+	}
+}
+
+type writerFunc func(text string)
+
+func (f writerFunc) Write(p []byte) (int, error) {
+	f(string(p))
+	return len(p), nil
+}
+
+func TestWarnsOfAMissingTopic(t *testing.T) {
+	b, g, topic := start(t), storetest.Open(t, "memory://"), rand.Text()
+	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+	defer stop()
+	log := slog.New(slog.NewTextHandler(writerFunc(func(line string) {
+		if strings.Contains(line, topic) {
+			stop()
+		}
+	}), nil))
+	must(t, dedupkafka.Consume(ctx, g, func(context.Context, *kgo.Record) error { return nil }, dedupkafka.Config{Name: "c", Logger: log}, member(b.addr, topic, "c")...))
+	if !errors.Is(ctx.Err(), context.Canceled) {
+		t.Error("no log line names the topic")
+	}
+}
+
+func TestDeadLetterToASilentBrokerEndsWithItsContext(t *testing.T) {
+	t.Parallel()
+	cluster, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.SeedTopics(1, "dead"))
+	must(t, err)
+	defer cluster.Close()
+	producer, err := kgo.NewClient(kgo.SeedBrokers(cluster.ListenAddrs()...))
+	must(t, err)
+	defer producer.Close()
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	cluster.ControlKey(int16(kmsg.Produce), func(kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.KeepControl()
+		stop()
+		return nil, nil, true
+	})
+	if err := dedupkafka.DeadLetterTo(producer, "dead")(ctx, &kgo.Record{}, mq.Failure{Err: mq.ErrNoID}); !errors.Is(err, context.Canceled) {
+		t.Errorf("the dead letter gave %v", err)
 	}
 }
 

@@ -74,10 +74,11 @@ func (m *member) enqueue(ctx context.Context, client *kgo.Client, at place, batc
 		defer stop()
 		for ; batch != nil; batch = m.nextBatch(client, p) {
 			for _, r := range batch {
+				position := *r // a handler that produces r overwrites its topic, partition and offset
 				if m.consumer.Process(ctx, mq.Delivery[*kgo.Record]{Message: r, Source: r.Topic, ID: idOf(r)}).Action == mq.Redeliver {
 					return
 				}
-				m.mark(client, p, r)
+				m.mark(client, p, &position)
 			}
 		}
 	})

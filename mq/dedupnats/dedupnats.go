@@ -25,14 +25,13 @@ type Config = mq.Config[jetstream.Msg]
 
 const (
 	pullTimeout = 5 * time.Second
-	ackTimeout  = 5 * time.Second
 	errorPause  = time.Second
 )
 
 // Consume runs handle once for each message of a pull consumer with explicit acks.
-// handle must not acknowledge. When ctx ends, it lets running handlers finish and
+// handle cannot acknowledge. When ctx ends, it lets running handlers finish and
 // returns nil. It outlasts a reconnect, and fails if the consumer is deleted or the
-// connection closed.
+// connection closed. It reads the consumer's settings once, at the start.
 func Consume(ctx context.Context, deduper mq.Deduper, from jetstream.Consumer, handle func(context.Context, jetstream.Msg) error, config Config) error {
 	consumer, err := mq.New(deduper, handle, config)
 	if err != nil {
@@ -44,30 +43,32 @@ func Consume(ctx context.Context, deduper mq.Deduper, from jetstream.Consumer, h
 	}
 	// BackOff overrides AckWait.
 	heartbeat := slices.Min(append([]time.Duration{info.Config.AckWait}, info.Config.BackOff...)) / 4
+	patience := min(pullTimeout, cmp.Or(info.Config.MaxRequestExpires, pullTimeout))
 
 	return consumer.Run(ctx, func(ctx context.Context) (d mq.Delivery[jetstream.Msg], settle func(mq.Verdict) error, err error) {
-		for d.Message == nil {
-			if d.Message, err = pull(ctx, from); isFinal(ctx, err) {
+		var msg jetstream.Msg
+		for msg == nil {
+			if msg, err = pull(ctx, from, patience); isFinal(ctx, err) {
 				return d, nil, fmt.Errorf("dedupnats: %w", err)
 			} else if err != nil {
 				consumer.Config().Logger.WarnContext(ctx, "dedup: cannot pull from JetStream", "error", err)
 				pause(ctx)
 			}
 		}
-		meta, err := d.Message.Metadata()
+		meta, err := msg.Metadata()
 		if err != nil {
 			return d, nil, fmt.Errorf("dedupnats: %w", err)
 		}
-		d.Source, d.ID, d.Attempt = meta.Stream, idOf(d.Message), int(meta.NumDelivered)
+		d.Message, d.Source, d.ID, d.Attempt = readOnly{msg}, meta.Stream, idOf(msg), int(meta.NumDelivered)
 		d.Last = info.Config.MaxDeliver > 0 && d.Attempt >= info.Config.MaxDeliver
-		return d, hold(d.Message, heartbeat), nil
+		return d, hold(msg, heartbeat), nil
 	})
 }
 
 // pull asks for one message, since a prefetched one would get no heartbeats. It
 // returns none and no error if there is none for now.
-func pull(ctx context.Context, from jetstream.Consumer) (jetstream.Msg, error) {
-	limited, cancel := context.WithTimeout(ctx, pullTimeout)
+func pull(ctx context.Context, from jetstream.Consumer, patience time.Duration) (jetstream.Msg, error) {
+	limited, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	msg, err := from.Next(jetstream.FetchContext(limited))
 	if err == nil || ctx.Err() != nil {
@@ -90,34 +91,6 @@ func pause(ctx context.Context) {
 	select {
 	case <-time.After(errorPause):
 	case <-ctx.Done():
-	}
-}
-
-// hold keeps the server from delivering msg again until it is settled.
-func hold(msg jetstream.Msg, heartbeat time.Duration) (settle func(mq.Verdict) error) {
-	settling := make(chan struct{})
-	go func() {
-		for ticks := time.Tick(heartbeat); ; {
-			select {
-			case <-ticks:
-				_ = msg.InProgress() // without it a copy comes, and waits for this one
-			case <-settling:
-				return
-			}
-		}
-	}()
-	return func(v mq.Verdict) error {
-		settling <- struct{}{} // a later heartbeat would undo the delay
-		switch v.Action {
-		case mq.Ack:
-			ctx, cancel := context.WithTimeout(context.Background(), ackTimeout)
-			defer cancel()
-			return msg.DoubleAck(ctx)
-		case mq.DeadLettered:
-			return msg.Term()
-		default:
-			return msg.NakWithDelay(v.Delay)
-		}
 	}
 }
 

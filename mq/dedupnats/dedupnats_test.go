@@ -3,6 +3,7 @@ package dedupnats_test
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -42,8 +43,10 @@ func consume(ctx context.Context, job mqtest.Job) error {
 	if err != nil {
 		return err
 	}
-	return dedupnats.Consume(ctx, job.Deduper, from, func(ctx context.Context, msg jetstream.Msg) error { return job.Handle(ctx, string(msg.Data())) },
-		mqtest.ConfigOf(job, dedupnats.DeadLetterTo(js, job.Topic+"_dead")))
+	return dedupnats.Consume(ctx, job.Deduper, from, func(ctx context.Context, msg jetstream.Msg) error {
+		_ = msg.Ack() // as handlers do from habit, and which must not count
+		return job.Handle(ctx, string(msg.Data()))
+	}, mqtest.ConfigOf(job, dedupnats.DeadLetterTo(js, job.Topic+"_dead")))
 }
 
 type broker struct {
@@ -143,10 +146,10 @@ func TestByPositionThroughARestartAndANewStream(t *testing.T) {
 	}
 }
 
-func TestHeartbeatFollowsBackOff(t *testing.T) {
+func TestFollowsBackOffAndMaxRequestExpires(t *testing.T) {
 	b := start(t)
 	b.Create(t, "orders", false)
-	from, err := b.CreateConsumer(t.Context(), "orders", jetstream.ConsumerConfig{Durable: "c", AckWait: time.Hour, BackOff: []time.Duration{ackWait}, MaxDeliver: 5})
+	from, err := b.CreateConsumer(t.Context(), "orders", jetstream.ConsumerConfig{Durable: "c", AckWait: time.Hour, BackOff: []time.Duration{ackWait}, MaxDeliver: 5, MaxRequestExpires: time.Second})
 	must(t, err)
 	b.Publish(t, "orders", "slow")
 	var ran mqtest.Tally
@@ -159,6 +162,32 @@ func TestHeartbeatFollowsBackOff(t *testing.T) {
 	})
 	if ran.Await(t, "slow"); deliveries.Load() != 1 {
 		t.Errorf("it was delivered %d times", deliveries.Load())
+	}
+}
+
+// down is a store that is down, and says when it is asked.
+type down func()
+
+func (asked down) Once(context.Context, string, func(context.Context) error, ...dedup.CallOption) (bool, error) {
+	asked()
+	return false, dedup.ErrUnavailable
+}
+
+func TestShutdownCostsAHeldMessageOneDelivery(t *testing.T) {
+	b := start(t)
+	b.Create(t, "orders", false)
+	b.Publish(t, "orders", "held")
+	var consumers []jetstream.Consumer
+	for _, name := range mqtest.IDs(30) { // it is a race
+		from, err := b.CreateConsumer(t.Context(), "orders", jetstream.ConsumerConfig{Durable: name, AckWait: time.Hour})
+		must(t, err)
+		ctx, stop := context.WithCancel(t.Context())
+		must(t, dedupnats.Consume(ctx, down(func() { time.AfterFunc(20*time.Millisecond, stop) }), from, func(context.Context, jetstream.Msg) error { return nil },
+			dedupnats.Config{Name: "c", Logger: slog.New(slog.DiscardHandler)}))
+		consumers = append(consumers, from)
+	}
+	for _, from := range consumers {
+		must(t, errOf(from.Next())) // or it went to the dying pull, and waits for an hour
 	}
 }
 

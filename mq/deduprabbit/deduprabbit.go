@@ -26,7 +26,8 @@ const consumerTag = "dedup" // need only be unique on its channel
 // cannot acknowledge. When ctx ends, it lets running handlers finish and returns nil.
 //
 // It fails if the connection or channel closes, as when a message is held beyond the
-// server's consumer_timeout. Nothing is lost then: connect and call it again.
+// server's consumer_timeout. Nothing is lost then: connect and call it again. It
+// refuses a connection that recovers by itself.
 func Consume(ctx context.Context, deduper mq.Deduper, conn *amqp.Connection, queue string, handle func(context.Context, amqp.Delivery) error, config Config) error {
 	consumer, err := mq.New(deduper, handle, config)
 	if err != nil {
@@ -34,6 +35,10 @@ func Consume(ctx context.Context, deduper mq.Deduper, conn *amqp.Connection, que
 	}
 	if queue == "" {
 		return fmt.Errorf("%w: the name of the queue is empty", dedup.ErrInvalid)
+	}
+	if conn.IsRecoveryEnabled() {
+		// A recovered channel counts its deliveries from 1 again, so a late ack would hit another message.
+		return fmt.Errorf("%w: deduprabbit needs a connection without Config.Recovery, which can acknowledge the wrong message", dedup.ErrInvalid)
 	}
 	channel, err := conn.Channel()
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testserver"
 	"github.com/dedup/dedup/mq/deduprabbit"
@@ -114,6 +115,13 @@ func TestOnOneServer(t *testing.T) {
 	t.Run("suite", mqtest.Suite{Broker: b, Addr: addr, Consume: consume, SlowerThanAcks: 4 * time.Second}.Run)
 
 	g := storetest.Open(t, "memory://")
+	recovering, err := amqp.DialConfig("amqp://guest:guest@"+addr, amqp.Config{Recovery: &amqp.Recovery{}})
+	must(t, err)
+	err = deduprabbit.Consume(t.Context(), g, recovering, "none", func(context.Context, amqp.Delivery) error { return nil }, deduprabbit.Config{Name: "c"})
+	if _ = recovering.Close(); !errors.Is(err, dedup.ErrInvalid) {
+		t.Errorf("on a connection that recovers, Consume = %v", err)
+	}
+
 	b.Create(t, "broken", false)
 	b.Publish(t, "broken", "a")
 	for _, c := range []struct {

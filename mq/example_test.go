@@ -1,0 +1,38 @@
+package mq_test
+
+import (
+	"context"
+	"fmt"
+	"log"
+
+	"github.com/dedup/dedup"
+	_ "github.com/dedup/dedup/backend/memory"
+	"github.com/dedup/dedup/mq"
+)
+
+func ExampleConsumer_Process() {
+	ctx := context.Background()
+	guard, err := dedup.Open(ctx, "memory://")
+	if err != nil {
+		log.Panic(err)
+	}
+	defer guard.Close()
+
+	consumer, err := mq.New(guard, func(_ context.Context, body string) error {
+		fmt.Println("billing", body)
+		return nil
+	}, mq.Config[string]{Name: "billing"})
+	if err != nil {
+		log.Panic(err)
+	}
+	for range 2 { // your broker's loop, with a redelivery
+		verdict := consumer.Process(ctx, mq.Delivery[string]{Message: "one tea", Source: "orders", ID: "7"})
+		if verdict.Action == mq.Ack {
+			fmt.Println("ack")
+		}
+	}
+	// Output:
+	// billing one tea
+	// ack
+	// ack
+}
