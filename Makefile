@@ -1,16 +1,23 @@
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
+APIDIFF := bin/apidiff-$(APIDIFF_VERSION)/apidiff
 MODULES := . bench examples/frameworks
 SEED ?= 1
 BENCH ?= .
+FUZZTIME ?= 20s
+INSTALL_TOOL = GOFLAGS= GOBIN=$(abspath $(@D)) go install -gcflags=all=-dwarf=false -ldflags='-s -w'
 RUN_BENCH = go -C bench test -timeout 30m -benchtime 1x -bench '$(BENCH)'
 
-.PHONY: test faults kills bench lint
+.PHONY: test servers faults kills bench fuzz lint api baseline
 
 # Runs every test. A missing server is a failure, not a skip.
 test:
-	RAPID_SEED=$(SEED) scripts/with-servers go test -race -count=1 -timeout 15m ./...
-	go -C examples/frameworks test -count=1 ./...
+	RAPID_SEED=$(SEED) scripts/with-servers go test -race -vet=off -count=1 -timeout 15m ./...
+	go -C examples/frameworks test -vet=off -count=1 ./...
+
+servers:
+	scripts/with-servers true
 
 # The long run of the fault suite. ON=etcd picks one deployment.
 faults:
@@ -27,11 +34,26 @@ bench:
 	scripts/with-servers taskset -c 0 $(RUN_BENCH) -skip 'Memory|LiveKeys|Waiters' -callers 1
 	scripts/with-servers $(RUN_BENCH) -callers 64,256
 
+fuzz:
+	git grep -E '^func Fuzz' | sed -E 's/:func (\w+).*/ \1/' | while read file name; do \
+		go test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) "./$$(dirname $$file)" || exit 1; \
+	done
+
 lint: $(GOLANGCI_LINT)
 	@unformatted=$$(gofmt -l .) && test -z "$$unformatted" || { echo "gofmt would change: $$unformatted"; exit 1; }
 	for module in $(MODULES); do \
 		(cd $$module && go mod tidy -diff && go vet ./... && $(abspath $(GOLANGCI_LINT)) run ./...) || exit 1; \
 	done
 
+# apidiff exits with 0 whatever it finds.
+api: $(APIDIFF)
+	@changes=$$($(APIDIFF) -m -incompatible api/baseline $$(go list -m)) && test -z "$$changes" || { echo "The API has changed incompatibly:"; echo "$$changes"; exit 1; }
+
+baseline: $(APIDIFF)
+	GOFLAGS=-trimpath $(APIDIFF) -m -w api/baseline $$(go list -m)
+
+$(APIDIFF):
+	$(INSTALL_TOOL) golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
+
 $(GOLANGCI_LINT):
-	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+	$(INSTALL_TOOL) github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)

@@ -79,11 +79,16 @@ var goldenRecords = map[string]struct {
 	},
 }
 
+func fromHex(t *testing.T, text string) []byte {
+	t.Helper()
+	value, err := hex.DecodeString(strings.ReplaceAll(text, " ", ""))
+	must(t, err)
+	return value
+}
+
 func (w *world) plant(key, hexValue string) {
 	w.Helper()
-	value, err := hex.DecodeString(strings.ReplaceAll(hexValue, " ", ""))
-	must(w, err)
-	must(w, errOf(w.store.Create(w.ctx, key, value, time.Hour)))
+	must(w, errOf(w.store.Create(w.ctx, key, fromHex(w.T, hexValue), time.Hour)))
 }
 
 func TestGoldenRecordsAreRead(t *testing.T) {

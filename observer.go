@@ -38,8 +38,9 @@ const (
 	OpForget     Op = "forget"
 	OpFence      Op = "fence"
 	OpTransition Op = "transition"
-	OpRenew      Op = "renew"  // reported only when running work loses its lease
-	OpRecord     Op = "record" // a recording that went on after its Do returned
+	OpRenew      Op = "renew"     // reported only when running work loses its lease
+	OpRecord     Op = "record"    // a recording that went on after its Do returned
+	OpFailOpen   Op = "fail_open" // see [Guard.ReportFailOpen]
 )
 
 // An Outcome says how an operation ended.
@@ -94,6 +95,12 @@ func outcomeOf(err error) Outcome {
 		return OutcomeWrongState
 	}
 	return OutcomeError
+}
+
+// ReportFailOpen tells the observers that the caller got cause, an [ErrUnavailable],
+// and lets its request through unchecked. The Guard itself never does so.
+func (g *Guard) ReportFailOpen(ctx context.Context, cause error) {
+	g.observe(ctx, OpFailOpen, outcomeOf(cause), g.observationStart(), cause)
 }
 
 // observationStart reads the clock only if someone listens.

@@ -80,7 +80,9 @@ func (u *URL) Open(ctx context.Context, log *slog.Logger) (Store, error) {
 			log.WarnContext(ctx, "dedup: could not read the server's settings", "error", err)
 		}
 		for _, finding := range findings {
-			log.WarnContext(ctx, "dedup: risky server setting", "finding", finding)
+			if finding.Severe {
+				log.WarnContext(ctx, "dedup: risky server setting", "finding", finding.Risk)
+			}
 		}
 	}
 	return store, nil

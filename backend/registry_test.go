@@ -28,7 +28,7 @@ func TestOpenRefuses(t *testing.T) {
 	for raw, cause := range map[string]string{
 		"redis://h":                 `import _ "github.com/dedup/dedup/backend/redis"`,
 		"rediss+cluster://h":        `import _ "github.com/dedup/dedup/backend/redis"`,
-		"mongo://:SECRET@h":         `unknown scheme "mongo" (registered: [mine])`,
+		"mongo://:SECRET@h":         `unknown scheme "mongo" (registered: [memory mine mystore])`,
 		"mine://?sise=3":            `unknown parameter "sise"; the mine store takes [size password]`,
 		"mine://?namespace=a":       `unknown parameter "namespace"`,
 		"mine://?password=a&SECRET": "%26",

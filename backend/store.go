@@ -67,7 +67,14 @@ type Namer interface {
 }
 
 // An Auditor is a [Store] that can tell which of its server's settings put
-// records at risk. [Open] logs each finding as a warning.
+// records at risk. It returns what it has found also beside an error.
 type Auditor interface {
-	Audit(ctx context.Context) (findings []string, err error)
+	Audit(ctx context.Context) ([]Finding, error)
+}
+
+// A Finding is one risk in a server's settings. `dedup check` prints them all.
+type Finding struct {
+	Risk string
+	// Severe tells a likely mistake from a common trade-off. [Open] logs only these.
+	Severe bool
 }

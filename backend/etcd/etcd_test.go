@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"testing"
 	"time"
@@ -108,7 +109,7 @@ func TestReplacesALeaseThatIsGone(t *testing.T) {
 
 func TestFullCluster(t *testing.T) {
 	t.Parallel()
-	url, _ := startOne(t, "--quota-backend-bytes=2000000")
+	url, client := startOne(t, "--quota-backend-bytes=2000000")
 	ctx, g, receipt := t.Context(), storetest.Open(t, url+"?timeout=10s"), bytes.Repeat([]byte("r"), 100_000)
 	pay := func(key string) (dedup.Result[[]byte], error) {
 		return dedup.Do(ctx, g, key, func(context.Context) ([]byte, error) { return receipt, nil })
@@ -123,6 +124,17 @@ func TestFullCluster(t *testing.T) {
 	if replay, err := pay("0"); !replay.Replayed {
 		t.Errorf("replay on a full cluster: %v", err)
 	}
+
+	wantFindings := func(want string) {
+		findings, err := storetest.OpenStore(t, url).(backend.Auditor).Audit(ctx)
+		if !regexp.MustCompile(`^\[`+want+`]$`).MatchString(fmt.Sprint(findings)) || err != nil {
+			t.Errorf("Audit = %v, %v", findings, err)
+		}
+	}
+	const full, alone = `{etcd reports [^}]*NOSPACE[^}]* true} `, `{etcd has 1 of the 3 members[^}]* false}`
+	wantFindings(full + `{etcd has not been compacted[^}]* false} ` + alone)
+	must(t, errOf(client.Compact(ctx, 3)))
+	wantFindings(full + alone)
 }
 
 func TestDrainsAndKeepsLocksShort(t *testing.T) {

@@ -76,9 +76,14 @@ func configOf(u *backend.URL) (*pgxpool.Config, error) {
 	return config, nil
 }
 
-// Audit implements [backend.Auditor].
-func (s *Store) Audit(ctx context.Context) ([]string, error) {
-	rows, _ := s.pool.Query(ctx, `SELECT name || ' is off, so a crash can lose acknowledged records'
-		FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off'`) // the error comes with the rows
-	return pgx.CollectRows(rows, pgx.RowTo[string])
+// Audit implements [backend.Auditor]. It reports commits that are not synced to disk,
+// which is severe, and replicas that commits do not wait for.
+func (s *Store) Audit(ctx context.Context) ([]backend.Finding, error) {
+	rows, _ := s.pool.Query(ctx, `
+		SELECT name || ' is off, so a crash can lose acknowledged records', true
+		FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off'
+		UNION ALL
+		SELECT 'synchronous_standby_names is empty, so a failover can lose acknowledged records', false
+		WHERE current_setting('synchronous_standby_names') = ''`) // the error comes with the rows
+	return pgx.CollectRows(rows, pgx.RowToStructByPos[backend.Finding])
 }

@@ -3,6 +3,7 @@ package postgres_test
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -164,8 +165,8 @@ func TestOpenNamesWhatIsWrong(t *testing.T) {
 	t.Parallel()
 	addr, dead := testserver.StartPostgres(t, testserver.Options{Config: []string{"synchronous_commit=off"}}).Addr, testserver.DeadAddr(t)
 	store := storetest.OpenStore(t, "postgresql://dedup:secret@"+dead+","+addr+"/postgres") // one server is enough
-	if findings, err := store.(backend.Auditor).Audit(t.Context()); len(findings) != 1 || !strings.Contains(findings[0], "synchronous_commit is off") {
-		t.Errorf("Audit = %q, %v", findings, err)
+	if findings, err := store.(backend.Auditor).Audit(t.Context()); !regexp.MustCompile(`^\[{synchronous_commit is off.* true} {synchronous_standby_names.* false}]$`).MatchString(fmt.Sprint(findings)) {
+		t.Errorf("Audit = %v, %v", findings, err)
 	}
 	storetest.OpenFails(t, dedup.ErrInvalid, map[string]string{
 		"postgres://": "needs a host",

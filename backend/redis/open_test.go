@@ -2,12 +2,14 @@ package redis_test
 
 import (
 	"bytes"
+	"fmt"
 	"log/slog"
 	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend/redis"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testserver"
 )
@@ -86,6 +88,27 @@ func TestOpenWarnsOfEviction(t *testing.T) {
 		storetest.Open(t, "redis://"+server.Addr, dedup.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
 		if got := log.String(); !strings.Contains(got, want) || (want == "") != (got == "") {
 			t.Errorf("with %s, Open logged %q", config, got)
+		}
+	}
+}
+
+func TestAuditOfReplicasAndPersistence(t *testing.T) {
+	t.Parallel()
+	alone := testserver.StartRedis(t, testserver.Options{})
+	primary := testserver.StartRedisSentinel(t, testserver.Options{Config: []string{"appendonly yes"}}).Nodes[0]
+	for _, c := range []struct {
+		server      *testserver.Redis
+		minReplicas int
+		want        string
+	}{
+		{alone, 0, `{Redis has appendonly off.* false} {a primary has no replica.* false}`},
+		{primary, 0, `{a primary has 1 replicas and min_replicas is 0, so a failover can lose[^}]* false}`},
+		{primary, 1, ``},
+		{primary, 2, `{[^}]*its calls fail true}`},
+	} {
+		findings, err := redis.New(c.server.Admin, redis.Options{MinReplicas: c.minReplicas}).Audit(t.Context())
+		if !regexp.MustCompile(`^\[`+c.want+`]$`).MatchString(fmt.Sprint(findings)) || err != nil {
+			t.Errorf("with MinReplicas %d: %v, %v", c.minReplicas, findings, err)
 		}
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
 	"strconv"
@@ -17,21 +16,6 @@ import (
 
 // An info holds the fields of one server's INFO reply.
 type info map[string]string
-
-// Audit implements [backend.Auditor]. It reports an eviction policy other than noeviction.
-func (s *Store) Audit(ctx context.Context) ([]string, error) {
-	primaries, err := s.primaries(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("redis: INFO: %w", err)
-	}
-	findings := map[string]bool{}
-	for _, server := range primaries {
-		if policy := server["maxmemory_policy"]; policy != "noeviction" {
-			findings[fmt.Sprintf("Redis has maxmemory-policy %q, and may evict live records; only noeviction is safe", policy)] = true
-		}
-	}
-	return slices.Sorted(maps.Keys(findings)), nil
-}
 
 // checkServers finds out whether the store can work at all.
 func (s *Store) checkServers(ctx context.Context) error {

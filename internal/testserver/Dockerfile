@@ -1,6 +1,5 @@
-# One image serves every test server. scripts/build-image builds it.
-ARG BASE=debian:bookworm-slim
-FROM $BASE
+# One image serves every test server. scripts/build-image builds it, or its like without a registry.
+FROM debian:bookworm-slim
 COPY packages.txt /
 # Java's package fails to install without the folder for manual pages.
 RUN mkdir -p /usr/share/man/man1 \

@@ -57,7 +57,8 @@ func Fields(names ...string) LockOption {
 func RouteOnly() LockOption { return lockOption(func(l *lock) { l.routeOnly = true }) }
 
 // FailOpen lets requests through while the store is down, duplicates included, and
-// logs each. Every one of them first waits for up to the Guard's timeout.
+// reports each to the log and the Guard's observers. Every one of them first waits for
+// up to the Guard's timeout.
 func FailOpen() LockOption { return lockOption(func(l *lock) { l.failOpen = true }) }
 
 type lock struct {
@@ -81,6 +82,7 @@ func (l *lock) handle(w http.ResponseWriter, req *request, next http.Handler) er
 		return newProblem(ProblemDuplicate)
 	case errors.Is(err, dedup.ErrUnavailable) && l.failOpen:
 		l.log(req.ctx, slog.LevelWarn, "dedup: let a request through unchecked", req.Request, err)
+		l.guard.ReportFailOpen(req.ctx, err)
 		l.serve(req.ctx, out, req, next)
 		return nil
 	case err != nil:

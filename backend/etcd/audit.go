@@ -1,0 +1,59 @@
+package etcd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/dedup/dedup/backend"
+)
+
+// defaultQuota is assumed of etcd before 3.6, which does not tell its own.
+const defaultQuota = 2 << 30
+
+// Audit implements [backend.Auditor]. It reports alarms, a database that is near its
+// quota or has never been compacted, and fewer than three members.
+func (s *Store) Audit(ctx context.Context) ([]backend.Finding, error) {
+	findings, err := ask(ctx, &s.members, audit)
+	return findings, wrap(err)
+}
+
+func audit(ctx context.Context, c *clientv3.Client) (findings []backend.Finding, _ error) {
+	find := func(severe bool, format string, args ...any) {
+		findings = append(findings, backend.Finding{Risk: fmt.Sprintf(format, args...), Severe: severe})
+	}
+	// The client's own Status would dial again, without this store's login.
+	status, err := pb.NewMaintenanceClient(c.ActiveConnection()).Status(ctx, &pb.StatusRequest{})
+	if err != nil {
+		return nil, err
+	}
+	for _, alarm := range status.Errors {
+		find(true, "etcd reports %q", alarm)
+	}
+	quota, source := cmp.Or(status.DbSizeQuota, defaultQuota), "its quota"
+	if status.DbSizeQuota == 0 {
+		source = "the default quota"
+	}
+	usage := fmt.Sprintf("the database has %d MiB, and all writes fail at %s of %d MiB", status.DbSize>>20, source, quota>>20)
+	if status.DbSize > quota/10*8 {
+		find(true, "%s", usage)
+	}
+	switch _, err := c.Get(ctx, "ping", clientv3.WithRev(1)); {
+	case err == nil:
+		find(false, "etcd has not been compacted yet, and needs --auto-compaction-retention; %s", usage)
+	case errors.Is(err, rpctypes.ErrPermissionDenied):
+		find(false, "this user cannot see whether etcd is compacted; %s", usage)
+	case !errors.Is(err, rpctypes.ErrCompacted):
+		return findings, err
+	}
+	members, err := c.MemberList(ctx)
+	if err == nil && len(members.Members) < 3 {
+		find(false, "etcd has %d of the 3 members that it needs to outlast the loss of one", len(members.Members))
+	}
+	return findings, err
+}

@@ -1,0 +1,41 @@
+package redis
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/dedup/dedup/backend"
+)
+
+// Audit implements [backend.Auditor]. It reports how the primaries can lose records:
+// by eviction, which is severe, in a restart, and in a failover.
+func (s *Store) Audit(ctx context.Context) (findings []backend.Finding, _ error) {
+	primaries, err := s.primaries(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("redis: INFO: %w", err)
+	}
+	find := func(severe bool, format string, args ...any) {
+		if f := (backend.Finding{Risk: fmt.Sprintf(format, args...), Severe: severe}); !slices.Contains(findings, f) {
+			findings = append(findings, f)
+		}
+	}
+	for _, server := range primaries {
+		if policy := server["maxmemory_policy"]; policy != "noeviction" {
+			find(true, "Redis has maxmemory-policy %q, and may evict live records; only noeviction is safe", policy)
+		}
+		if server["aof_enabled"] == "0" {
+			find(false, "Redis has appendonly off, so a restart loses records")
+		}
+		switch replicas, _ := strconv.Atoi(server["connected_slaves"]); {
+		case replicas == 0 && s.minReplicas == 0:
+			find(false, "a primary has no replica, so its records end with its host")
+		case replicas > s.minReplicas:
+			find(false, "a primary has %d replicas and min_replicas is %d, so a failover can lose acknowledged records", replicas, s.minReplicas)
+		case replicas < s.minReplicas:
+			find(true, "a primary has %d replicas and min_replicas is %d, so its calls fail", replicas, s.minReplicas)
+		}
+	}
+	return findings, nil
+}

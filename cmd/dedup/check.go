@@ -1,0 +1,132 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/memory"
+	"github.com/dedup/dedup/conformance"
+)
+
+type checkCommand struct {
+	Slack time.Duration `placeholder:"DURATION" help:"How late a record may expire. The default is 3.5s on etcd, and 10ms elsewhere."`
+}
+
+func (*checkCommand) Help() string {
+	return `Runs the conformance suite: about 13,000 calls, up to 16 at a time. It writes only keys that start with "conformance-", which are gone within minutes, so the store may be in use. Its user needs the right to those keys.
+
+It tests a healthy store, not a failover. A risky setting is reported, and does not fail the check.`
+}
+
+// openTimeout limits each connection to the store, and its audit.
+const openTimeout = 30 * time.Second
+
+// guardParams are the URL's parameters that are not the store's.
+var guardParams = []string{"namespace", "lock_ttl", "token_ttl", "retention", "lease", "max_run", "timeout"}
+
+type checkReport struct {
+	Backend  string        `json:"backend"`
+	Findings []string      `json:"findings"`
+	Checks   []checkResult `json:"checks"`
+	Passed   int           `json:"passed"`
+	Failed   int           `json:"failed"`
+	failure
+}
+
+type checkResult struct {
+	Name    string  `json:"name"`
+	Seconds float64 `json:"seconds"`
+	failure
+}
+
+func (r *checkReport) String() string {
+	var text strings.Builder
+	for _, finding := range r.Findings {
+		fmt.Fprintln(&text, "risk:", finding)
+	}
+	fmt.Fprintf(&text, "%s: %d passed, %d failed\n", r.Backend, r.Passed, r.Failed)
+	return text.String()
+}
+
+func (r *checkReport) add(result conformance.Result) {
+	entry, verdict := checkResult{Name: result.Name, Seconds: result.Duration.Seconds()}, "ok"
+	if result.Err == nil {
+		r.Passed++
+	} else {
+		r.Failed++
+		entry.Error, verdict = result.Err.Error(), "FAIL"
+	}
+	r.Checks = append(r.Checks, entry)
+	fmt.Fprintln(os.Stderr, strings.TrimSpace(fmt.Sprintf("%-4s %-22s %5.1fs  %s", verdict, entry.Name, entry.Seconds, entry.Error)))
+}
+
+func (check *checkCommand) execute(ctx context.Context, c *cli) (report, error) {
+	// This tries the URL as an application would. The findings come with the report.
+	quiet := slog.New(slog.DiscardHandler)
+	g, err := c.open(ctx, quiet)
+	if err != nil {
+		return nil, err
+	}
+	_ = g.Close() // it has written nothing
+	open := func(ctx context.Context) (backend.Store, error) { return openStore(ctx, c.URL, quiet) }
+	store, err := open(ctx)
+	if err != nil {
+		return nil, exitError{exitUnavailable, err}
+	}
+	defer store.Close()
+	if inProcess, ok := store.(*memory.Store); ok {
+		open = func(context.Context) (backend.Store, error) { return inProcess.Share(), nil }
+	}
+
+	r := &checkReport{Backend: store.(backend.Namer).Name(), Findings: audit(ctx, store)}
+	slack := 10 * time.Millisecond
+	if r.Backend == "etcd" {
+		slack = 3500 * time.Millisecond
+	}
+	err = conformance.Check(ctx, conformance.Config{Open: open, Slack: cmp.Or(check.Slack, slack), Progress: r.add})
+	switch {
+	case r.Failed > 0:
+		return r, exitError{exitCheckFailed, errors.New("the store did not keep every guarantee")}
+	case err != nil:
+		return nil, err
+	}
+	return r, nil
+}
+
+func openStore(ctx context.Context, url string, log *slog.Logger) (backend.Store, error) {
+	u, err := backend.ParseURL(url)
+	if err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(u.Params, func(name, _ string) bool { return slices.Contains(guardParams, name) })
+	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+	defer cancel()
+	return u.Open(ctx, log)
+}
+
+func audit(ctx context.Context, store backend.Store) []string {
+	risks := []string{} // for JSON
+	auditor, ok := store.(backend.Auditor)
+	if !ok {
+		return risks
+	}
+	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+	defer cancel()
+	findings, err := auditor.Audit(ctx)
+	for _, finding := range findings {
+		risks = append(risks, finding.Risk)
+	}
+	if err != nil {
+		risks = append(risks, "the server's settings could not be read: "+err.Error())
+	}
+	return risks
+}

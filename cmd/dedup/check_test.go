@@ -1,0 +1,43 @@
+//go:build unix
+
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/dedup/dedup/internal/testserver"
+)
+
+func TestCheckPassesAndReportsRisks(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{Config: []string{"maxmemory-policy allkeys-lru"}})
+	server.Do("set", "theirs", "v")
+	p := start(t, "redis://"+server.Addr+"?namespace=shop&lock_ttl=1s&token_ttl=1m&retention=1h&lease=9s&max_run=1h&timeout=9s", "check")
+	code, out := p.finish()
+	if code != 0 || !strings.Contains(out, `risk: Redis has maxmemory-policy "allkeys-lru"`) || !strings.HasSuffix(out, "redis: 25 passed, 0 failed\n") ||
+		strings.Count(p.stderr.String(), "ok ") != 25 {
+		t.Errorf("%d, %s, %s", code, out, &p.stderr)
+	}
+	for _, key := range server.Do("keys", "*").([]any) {
+		if ttl := server.Do("ttl", key).(int64); (key == "theirs") != (ttl == -1) || key != "theirs" && !strings.HasPrefix(key.(string), "conformance-") {
+			t.Errorf("%s has a TTL of %d", key, ttl)
+		}
+	}
+}
+
+func TestCheckFails(t *testing.T) {
+	t.Parallel()
+	var r struct {
+		Backend        string
+		Passed, Failed int
+		Checks         []struct{ Name, Error string }
+	}
+	code, out := start(t, "memory://?max_entries=1", "check", "--json").finish()
+	must(t, json.Unmarshal([]byte(out), &r))
+	if code != 1 || r.Backend != "memory" || r.Passed == 0 || r.Failed == 0 || !strings.Contains(fmt.Sprint(r.Checks), "store is full") {
+		t.Errorf("%d, %s", code, out)
+	}
+}

@@ -1,0 +1,124 @@
+// Dedup checks a store, runs a command once across hosts, and inspects or forgets
+// a key. Run `dedup --help`, or see docs/cli.md.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"regexp"
+
+	"github.com/alecthomas/kong"
+	"github.com/redis/go-redis/v9/logging"
+
+	"github.com/dedup/dedup"
+	_ "github.com/dedup/dedup/backend/all"
+)
+
+const description = `Stops the same work from taking effect twice.
+
+The store's URL is memory://, redis://host:6379, etcd://host:2379, zk://host:2181 or postgres://host/db. Give it the same parameters as your application does, such as ?namespace=shop.
+
+Exit codes:
+	0    success
+	1    check: a guarantee failed
+	64   a wrong flag, key or URL
+	69   the store is unavailable
+	70   another error, such as an unreadable record
+	75   the key's work is running elsewhere
+	124  run: the command was stopped, at --max-run or a lost lease
+	126  run: the command cannot be executed
+	127  run: the command was not found
+
+Otherwise run exits as its command did.`
+
+type cli struct {
+	URL  string `env:"DEDUP_URL" placeholder:"URL" help:"The store. Prefer the variable if it has a password."`
+	JSON bool   `help:"Report as one JSON object; for run, on standard error."`
+
+	Check   checkCommand   `cmd:"" help:"Test the guarantees on your own deployment, and report risky settings."`
+	Run     runCommand     `cmd:"" help:"Run a command unless it has succeeded under the same key, on any host."`
+	Inspect inspectCommand `cmd:"" help:"Say whether a key's work is absent, running or done."`
+	Forget  forgetCommand  `cmd:"" help:"Delete a key's record, so that its work can run again."`
+}
+
+// A report is what a command has to say, as text or as JSON.
+type report interface {
+	fmt.Stringer
+	setError(message string)
+}
+
+type failure struct {
+	Error string `json:"error,omitempty"`
+}
+
+func (f *failure) setError(message string) { f.Error = message }
+func (f *failure) String() string          { return "" }
+
+// A command returns a report if it got far enough to have one, also beside an error.
+type command interface {
+	execute(ctx context.Context, c *cli) (report, error)
+}
+
+func main() {
+	logging.Disable() // go-redis would repeat the errors that are reported here
+	var c cli
+	parser := kong.Must(&c, kong.Name("dedup"), kong.Description(description))
+	args := os.Args[1:]
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	parsed, err := parser.Parse(args)
+	if err != nil {
+		// The parser quotes what it cannot place, which may be a URL.
+		fmt.Fprintf(os.Stderr, "dedup: %s; see dedup --help\n", regexp.MustCompile(`://\S+`).ReplaceAllString(err.Error(), "://..."))
+		os.Exit(exitUsage)
+	}
+	chosen := parsed.Selected().Target.Addr().Interface().(command)
+	out := os.Stdout
+	if chosen == &c.Run {
+		out = os.Stderr // standard output is its command's
+	}
+	r, err := chosen.execute(context.Background(), &c)
+	c.print(out, r, err)
+	os.Exit(exitCode(err))
+}
+
+func (c *cli) print(out io.Writer, r report, err error) {
+	if r == nil {
+		r = &failure{}
+	}
+	if c.JSON {
+		if err != nil {
+			r.setError(err.Error())
+		}
+		_ = json.NewEncoder(out).Encode(r) // there is nowhere left to report to
+		return
+	}
+	fmt.Fprint(out, r)
+	if err != nil && !errors.As(err, new(commandFailed)) {
+		fmt.Fprintln(os.Stderr, prefixed(err.Error()))
+	}
+}
+
+func prefixed(message string) string {
+	return regexp.MustCompile(`^(dedup: )?`).ReplaceAllString(message, "dedup: ")
+}
+
+func (c *cli) logger() *slog.Logger {
+	if c.JSON {
+		return slog.New(slog.NewJSONHandler(os.Stderr, nil))
+	}
+	return slog.New(slog.NewTextHandler(os.Stderr, nil))
+}
+
+func (c *cli) open(ctx context.Context, log *slog.Logger) (*dedup.Guard, error) {
+	if c.URL == "" {
+		return nil, fmt.Errorf("%w: name the store with --url or DEDUP_URL, such as redis://localhost:6379", dedup.ErrInvalid)
+	}
+	return dedup.Open(ctx, c.URL, dedup.WithLogger(log))
+}

@@ -1,0 +1,82 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/dedup/dedup"
+)
+
+type runCommand struct {
+	keyFlags
+	Retention time.Duration  `required:"" placeholder:"DURATION" help:"How long after a success the key counts as done, such as 20h. Keep it under the job's period, or the next run is skipped."`
+	MaxRun    *time.Duration `placeholder:"DURATION" help:"When to stop the command. The default is the URL's max_run, or else 1h."`
+	Wait      time.Duration  `placeholder:"DURATION" help:"How long to wait for a run elsewhere, and take over if that fails."`
+	Grace     time.Duration  `default:"2s" help:"The time from SIGTERM to SIGKILL. Keep it under a tenth of the lease, which is 30s unless the URL sets it."`
+	Command   []string       `arg:"" passthrough:"partial" help:"The command and its arguments, after --. No shell reads them."`
+}
+
+func (*runCommand) Help() string {
+	return `	dedup run --key nightly-report --retention 20h -- ./report --all
+
+The command gets this process's streams and signals, and gives it its exit status. If it fails, the key is free again. If it has succeeded before, nothing runs and the status is 0. If its lease is lost, it is stopped before another host can start.
+
+A host that dies between the command's effect and the record of it leaves the command to run again.`
+}
+
+type runReport struct {
+	Status   string `json:"status"`
+	ExitCode int    `json:"exit_code"`
+	failure
+}
+
+const (
+	statusSucceeded  = "succeeded"
+	statusUnrecorded = "unrecorded"
+	statusSkipped    = "skipped"
+	statusFailed     = "failed"
+	statusNotRun     = "not_run"
+)
+
+// String is empty, since cron mails whatever a job prints.
+func (*runReport) String() string { return "" }
+
+func (r *runCommand) execute(ctx context.Context, c *cli) (report, error) {
+	status, err := r.once(ctx, c)
+	return &runReport{Status: status, ExitCode: exitCode(err)}, err
+}
+
+func (r *runCommand) once(ctx context.Context, c *cli) (status string, err error) {
+	argv := r.Command
+	if argv[0] == "--" {
+		argv = argv[1:]
+	}
+	if len(argv) == 0 || r.Grace <= 0 {
+		return statusNotRun, fmt.Errorf("%w: run needs a command after --, and a positive --grace", dedup.ErrInvalid)
+	}
+	g, key, err := r.open(ctx, c)
+	if err != nil {
+		return statusNotRun, err
+	}
+	defer g.Close() // which gives a slow record one more timeout
+	opts := []dedup.CallOption{dedup.Retention(r.Retention), dedup.Wait(r.Wait)}
+	if r.MaxRun != nil {
+		opts = append(opts, dedup.MaxRun(*r.MaxRun))
+	}
+
+	// Do, unlike Once, tells of a record that failed.
+	result, err := dedup.Do(ctx, g, key, func(ctx context.Context) ([]byte, error) { return nil, runProcess(ctx, argv, r.Grace) }, opts...)
+	switch {
+	case result.Ran && err != nil:
+		return statusFailed, err
+	case result.RecordErr != nil:
+		return statusUnrecorded, nil
+	case result.Ran:
+		return statusSucceeded, nil
+	case err == nil, errors.Is(err, dedup.ErrNoResult): // done by Once
+		return statusSkipped, nil
+	}
+	return statusNotRun, err
+}

@@ -1,0 +1,118 @@
+// Package dedupotel reports a Guard's events to OpenTelemetry, as spans and metrics.
+//
+// Their attributes are the operation, the outcome and the backend. They hold no key,
+// no token and no error's text, which may quote either.
+package dedupotel
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/dedup/dedup"
+)
+
+const scope = "github.com/dedup/dedup/dedupotel"
+
+// Options configures [NewObserver]. A provider that is nil is the global one.
+type Options struct {
+	TracerProvider trace.TracerProvider
+	MeterProvider  metric.MeterProvider
+}
+
+// NewObserver returns an observer for [dedup.WithObserver].
+//
+// Each event becomes a span named as in "dedup.acquire", under the caller's span. It is
+// made when the call has ended, so the spans of a Do's work stand beside it, not under it.
+//
+// The metrics are the histogram dedup.operation.duration, and the counters
+// dedup.leases.lost, dedup.results.unrecorded and dedup.requests.failed_open.
+func NewObserver(opts Options) (dedup.Observer, error) {
+	meter := cmp.Or(opts.MeterProvider, otel.GetMeterProvider()).Meter(scope)
+	o := &observer{tracer: cmp.Or(opts.TracerProvider, otel.GetTracerProvider()).Tracer(scope)}
+	var errs [4]error
+	o.duration, errs[0] = meter.Float64Histogram("dedup.operation.duration", metric.WithUnit("s"),
+		metric.WithDescription("The time of a call; for do, with waiting and the work itself"),
+		metric.WithExplicitBucketBoundaries(.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 60))
+	o.lost, errs[1] = meter.Int64Counter("dedup.leases.lost", metric.WithUnit("{lease}"),
+		metric.WithDescription("Running work that was cancelled, and may run twice"))
+	o.unrecorded, errs[2] = meter.Int64Counter("dedup.results.unrecorded", metric.WithUnit("{result}"),
+		metric.WithDescription("Work that succeeded, and whose result is not known to be stored"))
+	o.failedOpen, errs[3] = meter.Int64Counter("dedup.requests.failed_open", metric.WithUnit("{request}"),
+		metric.WithDescription("Requests that were let through unchecked while the store was down"))
+	if err := errors.Join(errs[:]...); err != nil {
+		return nil, err
+	}
+	return o.observe, nil
+}
+
+type observer struct {
+	tracer                       trace.Tracer
+	duration                     metric.Float64Histogram
+	lost, unrecorded, failedOpen metric.Int64Counter
+	labels                       sync.Map // from kind to *labels; there are few
+}
+
+type kind struct {
+	op      dedup.Op
+	outcome dedup.Outcome
+	backend string
+}
+
+type labels struct {
+	spanName  string
+	forSpan   trace.SpanStartOption
+	forMetric metric.MeasurementOption
+}
+
+func (o *observer) labelsOf(k kind) *labels {
+	if known, ok := o.labels.Load(k); ok {
+		return known.(*labels)
+	}
+	attributes := []attribute.KeyValue{
+		attribute.String("dedup.operation", string(k.op)),
+		attribute.String("dedup.outcome", string(k.outcome)),
+		attribute.String("dedup.backend", k.backend),
+	}
+	l := &labels{"dedup." + string(k.op), trace.WithAttributes(attributes...), metric.WithAttributes(attributes...)}
+	o.labels.Store(k, l)
+	return l
+}
+
+func (o *observer) observe(ctx context.Context, e dedup.Event) {
+	l := o.labelsOf(kind{e.Op, e.Outcome, e.Backend})
+	ctx, span := o.tracer.Start(ctx, l.spanName, l.forSpan, trace.WithTimestamp(e.Start))
+	if isTrouble(e.Outcome) {
+		span.SetStatus(codes.Error, string(e.Outcome))
+	}
+	span.End(trace.WithTimestamp(e.Start.Add(e.Duration)))
+
+	switch e.Op {
+	case dedup.OpRenew:
+		o.lost.Add(ctx, 1, l.forMetric)
+	case dedup.OpFailOpen:
+		o.failedOpen.Add(ctx, 1, l.forMetric)
+	default:
+		o.duration.Record(ctx, e.Duration.Seconds(), l.forMetric)
+	}
+	if e.Outcome == dedup.OutcomeUnrecorded {
+		o.unrecorded.Add(ctx, 1, l.forMetric)
+	}
+}
+
+// isTrouble leaves out refusals: to turn a duplicate away is the Guard's job.
+func isTrouble(outcome dedup.Outcome) bool {
+	switch outcome {
+	case dedup.OutcomeFailed, dedup.OutcomeUnrecorded, dedup.OutcomeNoResult, dedup.OutcomeLeaseLost,
+		dedup.OutcomeUnavailable, dedup.OutcomeInvalid, dedup.OutcomeError:
+		return true
+	}
+	return false
+}

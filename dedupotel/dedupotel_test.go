@@ -1,0 +1,112 @@
+package dedupotel_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	"go.opentelemetry.io/otel/sdk/metric/metricdata"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend/memory"
+	"github.com/dedup/dedup/dedupotel"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/middleware/deduphttp"
+)
+
+var must = storetest.Must
+
+func TestSpansAndMetrics(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		spans, metrics := tracetest.NewSpanRecorder(), sdkmetric.NewManualReader()
+		tracers := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans))
+		observer, err := dedupotel.NewObserver(dedupotel.Options{TracerProvider: tracers, MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(metrics))})
+		must(t, err)
+		store := memory.New(memory.Options{})
+		g := storetest.New(t, store, dedup.WithObserver(observer))
+		ctx, request := tracers.Tracer("app").Start(t.Context(), "request")
+
+		for range 3 {
+			_, _ = g.Acquire(ctx, "SECRET")
+		}
+		_, _ = g.Once(ctx, "SECRET", func(context.Context) error { time.Sleep(time.Second); return errors.New("SECRET was declined") })
+		_, _ = g.Once(ctx, "SECRET", func(ctx context.Context) error {
+			_ = store.Close()
+			<-ctx.Done()
+			synctest.Wait()
+			return nil
+		})
+		synctest.Wait()
+		deduphttp.Lock(g, deduphttp.Everyone, "SECRET", deduphttp.FailOpen(), deduphttp.Logger(slog.New(slog.DiscardHandler)))(http.NotFoundHandler()).
+			ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodPost, "/SECRET", nil))
+
+		var got []string
+		for _, span := range spans.Ended() {
+			got = append(got, fmt.Sprint(span.Name(), " ", describe(attribute.NewSet(span.Attributes()...)), " ", span.EndTime().Sub(span.StartTime()), " ", span.Status().Code))
+			if span.Parent().SpanID() != request.SpanContext().SpanID() || strings.Contains(fmt.Sprint(tracetest.SpanStubFromReadOnlySpan(span)), "SECRET") {
+				t.Errorf("%s has another parent, or a secret", span.Name())
+			}
+		}
+		if want := []string{
+			"dedup.acquire acquire/ok 0s Unset",
+			"dedup.acquire acquire/duplicate 0s Unset",
+			"dedup.acquire acquire/duplicate 0s Unset",
+			"dedup.do do/failed 1s Error",
+			"dedup.renew renew/lease_lost 27s Error",
+			"dedup.do do/unrecorded 27s Error",
+			"dedup.acquire acquire/unavailable 0s Error",
+			"dedup.fail_open fail_open/unavailable 0s Error",
+		}; !slices.Equal(got, want) {
+			t.Errorf("spans:\n%s", strings.Join(got, "\n"))
+		}
+		if got, want := collect(t, metrics), map[string]string{
+			"dedup.operation.duration acquire/ok":              "1 in 0s",
+			"dedup.operation.duration acquire/duplicate":       "2 in 0s",
+			"dedup.operation.duration acquire/unavailable":     "1 in 0s",
+			"dedup.operation.duration do/failed":               "1 in 1s",
+			"dedup.operation.duration do/unrecorded":           "1 in 27s",
+			"dedup.leases.lost renew/lease_lost":               "1",
+			"dedup.results.unrecorded do/unrecorded":           "1",
+			"dedup.requests.failed_open fail_open/unavailable": "1",
+		}; !maps.Equal(got, want) {
+			t.Errorf("metrics: %q", got)
+		}
+	})
+}
+
+// describe shortens the three expected attributes, and shows any other.
+func describe(attributes attribute.Set) string {
+	return strings.NewReplacer("dedup.backend=memory,dedup.operation=", "", ",dedup.outcome=", "/").Replace(attributes.Encoded(attribute.DefaultEncoder()))
+}
+
+func collect(t *testing.T, reader sdkmetric.Reader) map[string]string {
+	var collected metricdata.ResourceMetrics
+	must(t, reader.Collect(t.Context(), &collected))
+	values := map[string]string{}
+	for _, m := range collected.ScopeMetrics[0].Metrics {
+		switch data := m.Data.(type) {
+		case metricdata.Histogram[float64]:
+			for _, point := range data.DataPoints {
+				values[m.Name+" "+describe(point.Attributes)] = fmt.Sprint(point.Count, " in ", point.Sum, m.Unit)
+			}
+		case metricdata.Sum[int64]:
+			for _, point := range data.DataPoints {
+				values[m.Name+" "+describe(point.Attributes)] = fmt.Sprint(point.Value)
+			}
+		}
+	}
+	return values
+}

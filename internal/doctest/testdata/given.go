@@ -1,0 +1,60 @@
+// Package given has the imports and names that the docs' snippets take for granted.
+package given
+
+import (
+	"context"
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go/jetstream"
+	amqp "github.com/rabbitmq/amqp091-go"
+	goredis "github.com/redis/go-redis/v9"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"google.golang.org/grpc"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/redis"
+	"github.com/dedup/dedup/conformance"
+	"github.com/dedup/dedup/dedupotel"
+	"github.com/dedup/dedup/inbox"
+	"github.com/dedup/dedup/middleware/dedupgrpc"
+	"github.com/dedup/dedup/middleware/deduphttp"
+	"github.com/dedup/dedup/mq/dedupkafka"
+	"github.com/dedup/dedup/mq/dedupnats"
+	"github.com/dedup/dedup/mq/deduprabbit"
+)
+
+var (
+	ctx    context.Context
+	guard  *dedup.Guard
+	client *goredis.Client
+	req    any
+
+	url, transferID, account string
+	amount                   int
+
+	mux                          *http.ServeMux
+	checkout                     *deduphttp.Form
+	sendCode, placeOrder, charge http.Handler
+	userID                       func(*http.Request) string
+
+	callerID     func(context.Context) string
+	authenticate grpc.UnaryServerInterceptor
+	pb           struct{ Orders_Place_FullMethodName string }
+
+	pool       *pgxpool.Pool
+	box        *inbox.Inbox[pgx.Tx]
+	jsConsumer jetstream.Consumer
+	conn       *amqp.Connection
+	brokers    []string
+	onMsg      func(context.Context, jetstream.Msg) error
+	onDelivery func(context.Context, amqp.Delivery) error
+	onRecord   func(context.Context, *kgo.Record) error
+
+	startServer func(*testing.T) string
+	connect     func(ctx context.Context, addrs []string, user, password, poolSize string) (backend.Store, error)
+)
