@@ -19,7 +19,7 @@ const partsHelp = `The middleware and the consumers make these keys:
 	--part grpc --part CALLER --part /package.Service/Method --part KEY
 	--part mq --part CONSUMER --part STREAM-QUEUE-OR-TOPIC --part MESSAGE-ID
 
-Write --part=-x for a part that starts with a dash. Locks, tokens and the inbox's marks cannot be named.`
+With Everyone, the caller is urn:dedup:everyone. The path has no query, and its escapes are decoded but for %2F and %25. The key has no quotes. Write --part=-x for a part that starts with a dash. Locks, tokens and the inbox's marks cannot be named.`
 
 // open returns the key, and a Guard on the store that has it.
 func (k keyFlags) open(ctx context.Context, c *cli) (g *dedup.Guard, key string, err error) {

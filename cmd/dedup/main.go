@@ -10,6 +10,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"reflect"
 	"regexp"
 
 	"github.com/alecthomas/kong"
@@ -67,7 +68,7 @@ type command interface {
 func main() {
 	logging.Disable() // go-redis would repeat the errors that are reported here
 	var c cli
-	parser := kong.Must(&c, kong.Name("dedup"), kong.Description(description))
+	parser := kong.Must(&c, kong.Name("dedup"), kong.Description(description), kong.KindMapper(reflect.String, kong.MapperFunc(verbatim)))
 	args := os.Args[1:]
 	if len(args) == 0 {
 		args = []string{"--help"}
@@ -75,7 +76,7 @@ func main() {
 	parsed, err := parser.Parse(args)
 	if err != nil {
 		// The parser quotes what it cannot place, which may be a URL.
-		fmt.Fprintf(os.Stderr, "dedup: %s; see dedup --help\n", regexp.MustCompile(`://\S+`).ReplaceAllString(err.Error(), "://..."))
+		fmt.Fprintf(os.Stderr, "dedup: %s; see dedup --help\n", regexp.MustCompile(`(?s)://.*`).ReplaceAllString(err.Error(), "://..."))
 		os.Exit(exitUsage)
 	}
 	chosen := parsed.Selected().Target.Addr().Interface().(command)
@@ -86,6 +87,15 @@ func main() {
 	r, err := chosen.execute(context.Background(), &c)
 	c.print(out, r, err)
 	os.Exit(exitCode(err))
+}
+
+// verbatim keeps bytes that are not UTF-8. The parser would replace them, and so merge two keys.
+func verbatim(ctx *kong.DecodeContext, target reflect.Value) error {
+	token, err := ctx.Scan.PopValue("string")
+	if err == nil {
+		target.SetString(token.String())
+	}
+	return err
 }
 
 func (c *cli) print(out io.Writer, r report, err error) {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -39,7 +40,13 @@ type program struct {
 
 func start(t *testing.T, url string, args ...string) *program {
 	t.Helper()
+	return startWith(t, func(*exec.Cmd) {}, url, args...)
+}
+
+func startWith(t *testing.T, adjust func(*exec.Cmd), url string, args ...string) *program {
+	t.Helper()
 	p := &program{t: t, Cmd: exec.CommandContext(t.Context(), os.Args[0], args...)}
+	p.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // away from the terminal of whoever runs the tests
 	p.Env = append(os.Environ(), asProgram+"=1", "DEDUP_URL="+url, "GORACE=atexit_sleep_ms=0")
 	p.Stderr, p.WaitDelay = &p.stderr, time.Second
 	var err error
@@ -49,6 +56,7 @@ func start(t *testing.T, url string, args ...string) *program {
 	must(t, err)
 	must(t, stdout.(*os.File).SetDeadline(time.Now().Add(3*time.Minute)))
 	p.stdout = bufio.NewReader(stdout)
+	adjust(p.Cmd)
 	must(t, p.Start())
 	return p
 }
@@ -97,12 +105,15 @@ func TestMistakes(t *testing.T) {
 		{"memory://", "run --key k --retention 0s -- true", 64, "Retention is 0s"},
 		{"memory://", "run --key k --retention 1h --max-run 0s -- true", 64, "MaxRun is 0s"},
 		{"memory://", "run --key k --retention 1h --", 64, "command"},
+		{"memory://?lease=10s", "run --key k --retention 1h --grace 2s -- true", 64, "from 0 to 1s"},
 		{"memory://", "check --slack=-1s", 64, "not negative"},
 		{dead, "check", 69, "connection refused"},
 		{"memory://", "run --url " + dead + " --key k --retention 1h -- echo ran", 69, "connection refused"},
 	} {
 		start(t, c.url, strings.Fields(c.args)...).want(c.code, "", c.cause)
 	}
+
+	start(t, "", "check", "redis://:my SECRET@host").want(64, "", "unexpected argument")
 
 	var r struct{ Error string }
 	code, out := start(t, dead, "--json", "inspect", "--key", "k").finish()

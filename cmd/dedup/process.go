@@ -14,6 +14,7 @@ import (
 )
 
 // runProcess runs a command on this process's streams, and stops it when ctx ends.
+// An error frees the key, so it comes only after the command's children have been stopped too.
 func runProcess(ctx context.Context, argv []string, grace time.Duration) error {
 	// The handler stays, so that a late signal does not cut off the record or the release.
 	signals := make(chan os.Signal, 16)
@@ -22,7 +23,8 @@ func runProcess(ctx context.Context, argv []string, grace time.Duration) error {
 			signal.Notify(signals, sig)
 		}
 	}
-	runtime.LockOSThread() // on Linux, the command is killed when the thread that started it ends
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // or a log line that nobody reads would end this process
+	runtime.LockOSThread()                                  // on Linux, the command is killed when the thread that started it ends
 	defer runtime.UnlockOSThread()
 
 	p := newProcess(exec.Command(argv[0], argv[1:]...))
@@ -39,9 +41,13 @@ func runProcess(ctx context.Context, argv []string, grace time.Duration) error {
 		case sig := <-signals:
 			p.forward(sig)
 		case err := <-ended:
+			if err != nil {
+				p.stop(grace)
+			}
 			return statusOf(err)
 		case <-ctx.Done():
-			p.stop(ended, grace)
+			p.stop(grace)
+			<-ended
 			return exitError{exitStopped, fmt.Errorf("%w; the command was stopped", context.Cause(ctx))}
 		}
 	}

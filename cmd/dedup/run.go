@@ -1,12 +1,14 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
 )
 
 type runCommand struct {
@@ -14,7 +16,7 @@ type runCommand struct {
 	Retention time.Duration  `required:"" placeholder:"DURATION" help:"How long after a success the key counts as done, such as 20h. Keep it under the job's period, or the next run is skipped."`
 	MaxRun    *time.Duration `placeholder:"DURATION" help:"When to stop the command. The default is the URL's max_run, or else 1h."`
 	Wait      time.Duration  `placeholder:"DURATION" help:"How long to wait for a run elsewhere, and take over if that fails."`
-	Grace     time.Duration  `default:"2s" help:"The time from SIGTERM to SIGKILL. Keep it under a tenth of the lease, which is 30s unless the URL sets it."`
+	Grace     *time.Duration `placeholder:"DURATION" help:"The time from SIGTERM to SIGKILL; at most a tenth of the lease. The default is a fifteenth, which is 2s unless the URL has a lease."`
 	Command   []string       `arg:"" passthrough:"partial" help:"The command and its arguments, after --. No shell reads them."`
 }
 
@@ -37,6 +39,7 @@ const (
 	statusUnrecorded = "unrecorded"
 	statusSkipped    = "skipped"
 	statusFailed     = "failed"
+	statusStopped    = "stopped"
 	statusNotRun     = "not_run"
 )
 
@@ -53,30 +56,54 @@ func (r *runCommand) once(ctx context.Context, c *cli) (status string, err error
 	if argv[0] == "--" {
 		argv = argv[1:]
 	}
-	if len(argv) == 0 || r.Grace <= 0 {
-		return statusNotRun, fmt.Errorf("%w: run needs a command after --, and a positive --grace", dedup.ErrInvalid)
+	if len(argv) == 0 {
+		return statusNotRun, fmt.Errorf("%w: run needs a command after --", dedup.ErrInvalid)
 	}
 	g, key, err := r.open(ctx, c)
 	if err != nil {
 		return statusNotRun, err
 	}
 	defer g.Close() // which gives a slow record one more timeout
-	opts := []dedup.CallOption{dedup.Retention(r.Retention), dedup.Wait(r.Wait)}
+	lease, grace, err := r.leaseAndGrace(c.URL)
+	if err != nil {
+		return statusNotRun, err
+	}
+	opts := []dedup.CallOption{dedup.Retention(r.Retention), dedup.Wait(r.Wait), dedup.Lease(lease)}
 	if r.MaxRun != nil {
 		opts = append(opts, dedup.MaxRun(*r.MaxRun))
 	}
 
 	// Do, unlike Once, tells of a record that failed.
-	result, err := dedup.Do(ctx, g, key, func(ctx context.Context) ([]byte, error) { return nil, runProcess(ctx, argv, r.Grace) }, opts...)
+	result, err := dedup.Do(ctx, g, key, func(ctx context.Context) ([]byte, error) { return nil, runProcess(ctx, argv, grace) }, opts...)
 	switch {
-	case result.Ran && err != nil:
+	case errors.As(err, new(commandFailed)):
 		return statusFailed, err
+	case exitCode(err) == exitStopped:
+		return statusStopped, err
 	case result.RecordErr != nil:
 		return statusUnrecorded, nil
-	case result.Ran:
+	case result.Ran && err == nil:
 		return statusSucceeded, nil
 	case err == nil, errors.Is(err, dedup.ErrNoResult): // done by Once
 		return statusSkipped, nil
 	}
 	return statusNotRun, err
+}
+
+// leaseAndGrace keeps the grace within the tenth of a lease that is left when the Guard cancels work.
+func (r *runCommand) leaseAndGrace(url string) (lease, grace time.Duration, err error) {
+	u, err := backend.ParseURL(url)
+	if err != nil {
+		return 0, 0, err
+	}
+	if lease, err = time.ParseDuration(cmp.Or(u.Params["lease"], "30s")); err != nil {
+		return 0, 0, err
+	}
+	if r.Grace == nil {
+		return lease, lease / 15, nil
+	}
+	if *r.Grace < 0 || *r.Grace > lease/10 {
+		return 0, 0, fmt.Errorf("%w: --grace must be from 0 to %v, a tenth of the lease, or another host could start meanwhile; the URL's lease parameter raises that", dedup.ErrInvalid, lease/10)
+	}
+	return lease, *r.Grace, nil
 }
