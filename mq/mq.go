@@ -3,8 +3,8 @@
 // RabbitMQ and Kafka. For another broker, use [Consumer.Run] or [Consumer.Process].
 //
 // With a [dedup.Guard] the effect is at least once: it repeats if the process dies
-// between the effect and its record. With an inbox, writes in the inbox's
-// transaction happen exactly once, for as long as the marks are kept.
+// between the effect and its record, or the store fails to keep that. With an inbox,
+// writes in the inbox's transaction happen exactly once, while the marks are kept.
 package mq
 
 import (
@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"time"
 
 	"github.com/dedup/dedup"
@@ -79,8 +80,11 @@ type Failure struct {
 	Err error
 }
 
-// Summary returns the error as one short line, fit for a header.
-func (f Failure) Summary() string { return fmt.Sprintf("%.500q", f.Err) }
+// Summary returns the error as one line of up to 500 bytes, fit for a header.
+func (f Failure) Summary() string {
+	line := fmt.Sprintf("%.500q", f.Err)
+	return strings.ToValidUTF8(line[:min(len(line), 500)], "")
+}
 
 // A Consumer applies a handler to deliveries. It is safe for concurrent use.
 type Consumer[M any] struct {

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+	"unicode/utf8"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend/memory"
@@ -170,6 +171,40 @@ func TestNoDeadLetterBeginsAfterShutdown(t *testing.T) {
 			l.Errorf("action %d, and the dead letters %v", v.Action, l.dead)
 		}
 	})
+}
+
+func TestShutdownDuringTheLastDelivery(t *testing.T) {
+	onLine(t, func(l *line) {
+		must(l, l.store.Close())
+		last := delivery{ID: "7", Attempt: 5, Last: true}
+		l.want(last, mq.DeadLettered, 0)
+		l.config.DeadLetter = nil
+		if l.want(last, mq.Redeliver, 0); strings.Count(l.log.String(), "last delivery") != 2 {
+			l.Errorf("log: %s", &l.log)
+		}
+	})
+}
+
+func TestALostLeaseUsesUpNoAttempt(t *testing.T) {
+	onLine(t, func(l *line) {
+		l.work = func(ctx context.Context) error {
+			if l.runs.Load() == 1 {
+				must(l, l.store.Close())
+			}
+			<-ctx.Done()
+			return ctx.Err()
+		}
+		l.want(delivery{ID: "7", Attempt: 1}, mq.Redeliver, 1)
+		if strings.Contains(l.log.String(), "handler failed") {
+			l.Errorf("log: %s", &l.log)
+		}
+	})
+}
+
+func TestSummaryFitsAHeader(t *testing.T) {
+	if line := (mq.Failure{Err: errors.New(strings.Repeat("重", 600))}).Summary(); len(line) > 500 || !utf8.ValidString(line) {
+		t.Errorf("%d bytes: %q", len(line), line)
+	}
 }
 
 // doubtful fails as an inbox does whose commit gets no answer.

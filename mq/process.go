@@ -95,6 +95,14 @@ func (c *Consumer[M]) Process(ctx context.Context, d Delivery[M]) Verdict {
 		}
 		sleep(ctx, delay)
 	}
+	if !d.Last {
+		return Verdict{Action: Redeliver}
+	}
+	setAside := c.config.DeadLetter != nil && c.deadLetter(ctx, d.Message, Failure{id, errStopped})
+	log.ErrorContext(ctx, "dedup: shutdown came during a message's last delivery", "dead_letter", setAside)
+	if setAside {
+		return Verdict{Action: DeadLettered}
+	}
 	return Verdict{Action: Redeliver}
 }
 
@@ -111,17 +119,22 @@ func (c *Consumer[M]) idOf(d Delivery[M]) (id string, err error) {
 	return id, err
 }
 
-var errStopped = errors.New("mq: stopped")
+var errStopped = errors.New("mq: the consumer was stopped")
 
 // attempt returns nil if the work is done, errStopped if ctx ends before it starts,
 // and else the work's failure.
 func (c *Consumer[M]) attempt(ctx context.Context, key string, message M, log *slog.Logger) error {
-	var handled bool
-	err := c.runWhenFree(ctx, key, log, func(work context.Context) error {
+	var handled, leaseLost bool
+	run := func(work context.Context) error {
 		err := recovered(func() error { return c.handle(work, message) })
-		handled = err == nil
+		handled, leaseLost = err == nil, context.Cause(work) == dedup.ErrLeaseLost //nolint:errorlint // MaxRun wraps it, and is the handler's fault
 		return err
-	})
+	}
+	err := c.runWhenFree(ctx, key, log, run)
+	if err != nil && leaseLost {
+		// An outage has cut it short, and must not use up an attempt.
+		err = c.runWhenFree(ctx, key, log, run)
+	}
 	if handled && err != nil {
 		// An inbox's commit has failed, or only its reply. The mark tells which.
 		return c.runWhenFree(ctx, key, log, func(context.Context) error { return err })

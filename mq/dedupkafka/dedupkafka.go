@@ -30,10 +30,11 @@ const requestTimeout = 30 * time.Second
 // the start, and outlasts later outages.
 //
 // It makes its own client from opts, which name the brokers and topics. The group is
-// config.Name unless opts name another. Consume overrides how offsets are committed,
-// the client's context, and the callbacks for revoked and lost partitions.
+// config.Name, and only committed records are read, unless opts say otherwise. Consume
+// overrides how offsets are committed, the client's context, and the callbacks for
+// revoked and lost partitions.
 func Consume(ctx context.Context, deduper mq.Deduper, handle func(context.Context, *kgo.Record) error, config Config, opts ...kgo.Opt) error {
-	consumer, err := mq.New(deduper, handle, config)
+	consumer, err := mq.New(deduper, isolated(handle), config)
 	if err != nil {
 		return err
 	}
@@ -43,6 +44,8 @@ func Consume(ctx context.Context, deduper mq.Deduper, handle func(context.Contex
 	client, err := kgo.NewClient(slices.Concat(
 		// A resumed partition waits for the fetch that is under way.
 		[]kgo.Opt{kgo.ConsumerGroup(config.Name), kgo.FetchMaxWait(500 * time.Millisecond), kgo.AutoCommitInterval(time.Second)},
+		// An aborted record would use up the id of the one that was committed.
+		[]kgo.Opt{kgo.FetchIsolationLevel(kgo.ReadCommitted())},
 		opts,
 		// The default commits what was polled, done or not.
 		[]kgo.Opt{kgo.AutoCommitMarks(), kgo.BlockRebalanceOnPoll(), kgo.OnPartitionsRevoked(m.revoked), kgo.OnPartitionsLost(m.lost), kgo.WithContext(alive)},
@@ -67,6 +70,19 @@ func Consume(ctx context.Context, deduper mq.Deduper, handle func(context.Contex
 	time.AfterFunc(requestTimeout, giveUp) // also on leaving the group
 	m.commit(alive, client)
 	return nil
+}
+
+// isolated gives each run of handle a copy of the record. To produce a record changes its
+// topic and offset, which a retry, a dead letter and the commit all need.
+func isolated(handle func(context.Context, *kgo.Record) error) func(context.Context, *kgo.Record) error {
+	if handle == nil {
+		return nil
+	}
+	return func(ctx context.Context, r *kgo.Record) error {
+		own := *r
+		own.Key, own.Value, own.Headers = slices.Clone(r.Key), slices.Clone(r.Value), slices.Clone(r.Headers)
+		return handle(ctx, &own)
+	}
 }
 
 // reach fails if no broker answers. It warns of missing topics, for which the client would wait in silence.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -213,6 +214,69 @@ func TestCommitsTheOwnOffsetOfARecordThatIsProducedAgain(t *testing.T) {
 	}, dedupkafka.Config{Name: "c", ID: dedupkafka.ByPosition}, append(member(b.addr, topic, "c"), kgo.WithContext(ctx))...))
 	if left := b.Backlog(t, topic, "c"); left != 1 {
 		t.Errorf("%d are left, want the copy", left)
+	}
+}
+
+func TestARetryAndADeadLetterGetTheRecordAsItCame(t *testing.T) {
+	b, g, topic := start(t), storetest.Open(t, "memory://"), rand.Text()
+	b.Create(t, topic, false)
+	b.Publish(t, topic, "only")
+	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+	defer stop()
+	var seen []string
+	must(t, dedupkafka.Consume(ctx, g, func(_ context.Context, r *kgo.Record) error {
+		seen = append(seen, r.Topic+string(r.Value))
+		r.Topic, r.Value[0] = "other", 'x'
+		return errors.New("failed")
+	}, mqtest.ConfigOf(mqtest.Job{Name: "c"}, func(_ context.Context, r *kgo.Record, _ mq.Failure) error {
+		seen = append(seen, r.Topic+string(r.Value))
+		stop()
+		return nil
+	}), member(b.addr, topic, "c")...))
+	if !slices.Equal(seen, slices.Repeat([]string{topic + "only"}, 4)) {
+		t.Errorf("three runs and the dead letter saw %q", seen)
+	}
+}
+
+func TestCommitsUpToARecordThatIsNotDone(t *testing.T) {
+	b, g, topic := start(t), storetest.Open(t, "memory://"), rand.Text()
+	b.Create(t, topic, false)
+	b.Publish(t, topic, "before the start")
+	b.Publish(t, topic, "failing")
+	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+	defer stop()
+	must(t, dedupkafka.Consume(ctx, g, func(context.Context, *kgo.Record) error {
+		stop()
+		return errors.New("failed")
+	}, dedupkafka.Config{Name: "c", Logger: quiet}, append(member(b.addr, topic, "c"), kgo.ConsumeResetOffset(kgo.NewOffset().AtEnd().Relative(-1)))...))
+	if left := b.Backlog(t, topic, "c"); left != 1 {
+		t.Errorf("%d are left, want the one that failed", left)
+	}
+}
+
+func TestAnAbortedRecordDoesNotRun(t *testing.T) {
+	b, g, topic := start(t), storetest.Open(t, "memory://"), rand.Text()
+	b.Create(t, topic, false)
+	producer, err := kgo.NewClient(seeds(b.addr), kgo.TransactionalID(topic), kgo.RecordPartitioner(kgo.ManualPartitioner()))
+	must(t, err)
+	defer producer.Close()
+	for _, commit := range []kgo.TransactionEndTry{kgo.TryAbort, kgo.TryCommit} {
+		must(t, producer.BeginTransaction())
+		must(t, producer.ProduceSync(t.Context(), &kgo.Record{Topic: topic, Value: fmt.Append(nil, "committed: ", commit)}).FirstErr())
+		must(t, producer.EndTransaction(t.Context(), commit))
+	}
+	var ran mqtest.Tally
+	mqtest.Background(t, func(ctx context.Context) error {
+		return dedupkafka.Consume(ctx, g, func(ctx context.Context, r *kgo.Record) error { return ran.Add(ctx, string(r.Value)) },
+			dedupkafka.Config{Name: "c", ID: func(*kgo.Record) string { return "same" }}, member(b.addr, topic, "c")...)
+	})
+	ran.Await(t, "committed: true")
+}
+
+func TestDeadLetterThatTheProducerRefuses(t *testing.T) {
+	err := dedupkafka.DeadLetterTo(start(t).client, "")(t.Context(), &kgo.Record{}, mq.Failure{Err: mq.ErrNoID})
+	if err == nil || !strings.Contains(err.Error(), "topic") {
+		t.Errorf("the dead letter gave %v", err)
 	}
 }
 

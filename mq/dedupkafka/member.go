@@ -67,6 +67,8 @@ func (m *member) enqueue(ctx context.Context, client *kgo.Client, at place, batc
 		client.PauseFetchPartitions(at.asMap())
 		return
 	}
+	// Without a commit, a group that starts at the end would skip this record after a restart.
+	client.MarkCommitOffsets(map[string]map[int32]kgo.EpochOffset{at.topic: {at.number: {Epoch: batch[0].LeaderEpoch, Offset: batch[0].Offset}}})
 	ctx, stop := context.WithCancel(ctx)
 	p := &partition{at, [][]*kgo.Record{batch}, stop}
 	m.partitions[at] = p
@@ -74,7 +76,7 @@ func (m *member) enqueue(ctx context.Context, client *kgo.Client, at place, batc
 		defer stop()
 		for ; batch != nil; batch = m.nextBatch(client, p) {
 			for _, r := range batch {
-				position := *r // a handler that produces r overwrites its topic, partition and offset
+				position := *r // a DeadLetter that produces r overwrites its topic, partition and offset
 				if m.consumer.Process(ctx, mq.Delivery[*kgo.Record]{Message: r, Source: r.Topic, ID: idOf(r)}).Action == mq.Redeliver {
 					return
 				}

@@ -29,11 +29,13 @@ const (
 )
 
 // Consume runs handle once for each message of a pull consumer with explicit acks.
-// handle cannot acknowledge. When ctx ends, it lets running handlers finish and
-// returns nil. It outlasts a reconnect, and fails if the consumer is deleted or the
-// connection closed. It reads the consumer's settings once, at the start.
+// handle need not acknowledge: its Ack, Nak or Term is not sent, and counts as its result.
+//
+// When ctx ends, Consume lets running handlers finish and returns nil. It outlasts a
+// reconnect, and fails if the consumer is deleted or the connection closed. It reads
+// the consumer's settings once, at the start.
 func Consume(ctx context.Context, deduper mq.Deduper, from jetstream.Consumer, handle func(context.Context, jetstream.Msg) error, config Config) error {
-	consumer, err := mq.New(deduper, handle, config)
+	consumer, err := mq.New(deduper, isolated(handle), config)
 	if err != nil {
 		return err
 	}
@@ -59,7 +61,7 @@ func Consume(ctx context.Context, deduper mq.Deduper, from jetstream.Consumer, h
 		if err != nil {
 			return d, nil, fmt.Errorf("dedupnats: %w", err)
 		}
-		d.Message, d.Source, d.ID, d.Attempt = readOnly{msg}, meta.Stream, idOf(msg), int(meta.NumDelivered)
+		d.Message, d.Source, d.ID, d.Attempt = msg, meta.Stream, idOf(msg), int(meta.NumDelivered)
 		d.Last = info.Config.MaxDeliver > 0 && d.Attempt >= info.Config.MaxDeliver
 		return d, hold(msg, heartbeat), nil
 	})

@@ -3,6 +3,7 @@ package dedupnats_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"sync/atomic"
 	"testing"
@@ -199,5 +200,52 @@ func TestRefusesAConsumerThatAcksAll(t *testing.T) {
 	err = dedupnats.Consume(t.Context(), storetest.Open(t, "memory://"), from, func(context.Context, jetstream.Msg) error { return nil }, dedupnats.Config{Name: "c"})
 	if !errors.Is(err, dedup.ErrInvalid) {
 		t.Errorf("Consume = %v", err)
+	}
+}
+
+func TestAHandlersOwnAnswerCountsAsItsResult(t *testing.T) {
+	b := start(t)
+	b.Create(t, "orders", true)
+	b.Publish(t, "orders", "Ack", "DoubleAck", "Nak", "NakWithDelay", "Term", "TermWithReason")
+	var ran, dead mqtest.Tally
+	began := time.Now()
+	config := dedupnats.Config{Name: "c", Backoff: 100 * time.Millisecond, Logger: slog.New(slog.DiscardHandler)}
+	config.DeadLetter = func(ctx context.Context, msg jetstream.Msg, f mq.Failure) error {
+		meta, err := msg.Metadata()
+		return errors.Join(err, dead.Add(ctx, fmt.Sprint(f.ID, meta.NumDelivered)))
+	}
+	mqtest.Background(t, func(ctx context.Context) error {
+		return dedupnats.Consume(ctx, storetest.Open(t, "memory://"), b.consumer(t, "orders", "billing"), func(ctx context.Context, msg jetstream.Msg) error {
+			defer func() { _ = msg.Nak() }() // only the first answer counts
+			switch name := string(msg.Data()); name {
+			case "Ack":
+				return errors.Join(ran.Add(ctx, name), msg.Ack())
+			case "DoubleAck":
+				return errors.Join(ran.Add(ctx, name), msg.DoubleAck(ctx))
+			case "NakWithDelay":
+				return msg.NakWithDelay(time.Hour)
+			case "Term":
+				return msg.Term()
+			case "TermWithReason":
+				return msg.TermWithReason("no")
+			}
+			return nil
+		}, config)
+	})
+	dead.Await(t, "Term1", "TermWithReason1", "Nak5", "NakWithDelay5") // MaxDeliver comes before MaxAttempts
+	ran.Await(t, "Ack", "DoubleAck")
+	if took := time.Since(began); took < (1+2+4+8)*config.Backoff/2 {
+		t.Errorf("five deliveries took only %v", took)
+	}
+}
+
+func TestDeadLetterToASubjectOfNoStream(t *testing.T) {
+	b := start(t)
+	b.Create(t, "orders", false)
+	b.Publish(t, "orders", "a")
+	msg, err := b.consumer(t, "orders", "billing").Next()
+	must(t, err)
+	if err := dedupnats.DeadLetterTo(b.JetStream, "nowhere")(t.Context(), msg, mq.Failure{Err: mq.ErrNoID}); !errors.Is(err, jetstream.ErrNoStreamResponse) {
+		t.Errorf("the dead letter gave %v", err)
 	}
 }

@@ -3,12 +3,12 @@ package dedupnats
 import (
 	"cmp"
 	"context"
-	"errors"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/intent"
 )
 
 const (
@@ -46,14 +46,25 @@ func hold(msg jetstream.Msg, heartbeat time.Duration) (settle func(mq.Verdict) e
 	}
 }
 
-var errSettledByConsume = errors.New("dedupnats: Consume settles each message by the handler's result")
+// isolated gives each run of handle a message whose acks it only notes.
+func isolated(handle func(context.Context, jetstream.Msg) error) func(context.Context, jetstream.Msg) error {
+	if handle == nil {
+		return nil
+	}
+	return func(ctx context.Context, msg jetstream.Msg) error {
+		noted := &notedAcks{Msg: msg}
+		return noted.intent.Result(handle(ctx, noted))
+	}
+}
 
-// readOnly is the message that a handler gets. An ack before the work is recorded can lose it.
-type readOnly struct{ jetstream.Msg }
+type notedAcks struct {
+	jetstream.Msg
+	intent intent.Intent
+}
 
-func (readOnly) Ack() error                       { return errSettledByConsume }
-func (readOnly) DoubleAck(context.Context) error  { return errSettledByConsume }
-func (readOnly) Nak() error                       { return errSettledByConsume }
-func (readOnly) NakWithDelay(time.Duration) error { return errSettledByConsume }
-func (readOnly) Term() error                      { return errSettledByConsume }
-func (readOnly) TermWithReason(string) error      { return errSettledByConsume }
+func (n *notedAcks) Ack() error                       { return n.intent.Accept() }
+func (n *notedAcks) DoubleAck(context.Context) error  { return n.intent.Accept() }
+func (n *notedAcks) Nak() error                       { return n.intent.Retry() }
+func (n *notedAcks) NakWithDelay(time.Duration) error { return n.intent.Retry() }
+func (n *notedAcks) Term() error                      { return n.intent.Refuse() }
+func (n *notedAcks) TermWithReason(string) error      { return n.intent.Refuse() }

@@ -23,13 +23,15 @@ type Config = mq.Config[amqp.Delivery]
 const consumerTag = "dedup" // need only be unique on its channel
 
 // Consume runs handle once for each message in queue, on a channel of its own. handle
-// cannot acknowledge. When ctx ends, it lets running handlers finish and returns nil.
+// need not acknowledge: its Ack, Nack or Reject is not sent, and counts as its result.
+// When ctx ends, Consume lets running handlers finish and returns nil. Streams, which
+// never deliver a message again, are not supported.
 //
 // It fails if the connection or channel closes, as when a message is held beyond the
 // server's consumer_timeout. Nothing is lost then: connect and call it again. It
 // refuses a connection that recovers by itself.
 func Consume(ctx context.Context, deduper mq.Deduper, conn *amqp.Connection, queue string, handle func(context.Context, amqp.Delivery) error, config Config) error {
-	consumer, err := mq.New(deduper, handle, config)
+	consumer, err := mq.New(deduper, isolated(handle), config)
 	if err != nil {
 		return err
 	}
@@ -99,41 +101,4 @@ func (e brokenError) Unwrap() error {
 		return amqp.ErrClosed
 	}
 	return e.reason
-}
-
-// RejectToDLX is a Config.DeadLetter for a queue with a dead-letter exchange, which keeps
-// the MessageId. A client cannot see whether there is one: without it, this discards the message.
-func RejectToDLX(_ context.Context, message amqp.Delivery, _ mq.Failure) error {
-	s, ok := message.Acknowledger.(*settlement)
-	if !ok {
-		return message.Reject(false)
-	}
-	return s.send(func() error { return s.channel.Reject(s.tag, false) })
-}
-
-var errSettledByConsume = errors.New("deduprabbit: Consume settles each message by the handler's result")
-
-// A settlement answers the server once, since a second answer closes the channel. As the
-// message's Acknowledger it refuses, since an ack before the work is recorded can lose it.
-type settlement struct {
-	channel *amqp.Channel
-	tag     uint64
-	once    sync.Once
-	err     error
-}
-
-func (*settlement) Ack(uint64, bool) error        { return errSettledByConsume }
-func (*settlement) Nack(uint64, bool, bool) error { return errSettledByConsume }
-func (*settlement) Reject(uint64, bool) error     { return errSettledByConsume }
-
-func (s *settlement) settle(v mq.Verdict) error {
-	if v.Action == mq.Redeliver {
-		return nil // only at shutdown, where the channel is about to close
-	}
-	return s.send(func() error { return s.channel.Ack(s.tag, false) })
-}
-
-func (s *settlement) send(answer func() error) error {
-	s.once.Do(func() { s.err = answer() })
-	return s.err
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testserver"
+	"github.com/dedup/dedup/mq"
 	"github.com/dedup/dedup/mq/deduprabbit"
 	"github.com/dedup/dedup/mq/internal/mqtest"
 )
@@ -31,7 +33,7 @@ func consume(ctx context.Context, job mqtest.Job) error {
 	return deduprabbit.Consume(ctx, job.Deduper, conn, job.Topic+"."+job.Name, func(ctx context.Context, d amqp.Delivery) error {
 		_ = d.Ack(false) // as handlers do from habit, and which must not count
 		return job.Handle(ctx, string(d.Body))
-	}, mqtest.ConfigOf(job, deduprabbit.RejectToDLX))
+	}, mqtest.ConfigOf(job, deduprabbit.DeadLetterTo(conn, job.Topic+".dead")))
 }
 
 type broker struct{ conn *amqp.Connection }
@@ -105,6 +107,29 @@ func (b broker) Redrive(t *testing.T, topic string, count int) (ids []string) {
 	return ids
 }
 
+func (b broker) ownAnswers(t *testing.T) {
+	b.Create(t, "answers", false)
+	b.Publish(t, "answers", "ack", "nack", "reject")
+	var ran mqtest.Tally
+	var nacked atomic.Bool
+	stop := mqtest.Background(t, func(ctx context.Context) error {
+		return deduprabbit.Consume(ctx, storetest.Open(t, "memory://"), b.conn, "answers.billing", func(ctx context.Context, d amqp.Delivery) error {
+			body := string(d.Body)
+			if clear(d.Body); body == "nack" && !nacked.Swap(true) {
+				return d.Nack(false, true)
+			} else if body == "reject" {
+				return errors.Join(ran.Add(ctx, body), d.Reject(false))
+			}
+			return errors.Join(ran.Add(ctx, body), d.Ack(false))
+		}, mqtest.ConfigOf(mqtest.Job{Name: "c"}, deduprabbit.RejectToDLX))
+	})
+	ran.Await(t, "ack", "nack", "reject")
+	stop()
+	if dead := b.Redrive(t, "answers", 1); dead[0] != "reject" {
+		t.Errorf("the dead letters are %q", dead)
+	}
+}
+
 func TestOnOneServer(t *testing.T) {
 	addr := testserver.StartRabbitMQ(t).Addr
 	conn, err := dial(addr)
@@ -121,6 +146,11 @@ func TestOnOneServer(t *testing.T) {
 	if _ = recovering.Close(); !errors.Is(err, dedup.ErrInvalid) {
 		t.Errorf("on a connection that recovers, Consume = %v", err)
 	}
+
+	if err := deduprabbit.DeadLetterTo(conn, "none")(t.Context(), amqp.Delivery{}, mq.Failure{Err: mq.ErrNoID}); err == nil || !strings.Contains(err.Error(), "no queue") {
+		t.Errorf("a dead letter to a missing queue gave %v", err)
+	}
+	t.Run("a handler's own answer counts as its result", b.ownAnswers)
 
 	b.Create(t, "broken", false)
 	b.Publish(t, "broken", "a")

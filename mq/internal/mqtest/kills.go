@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"slices"
@@ -102,6 +103,7 @@ func runChild(consume Consume, job Job, storeURL string) error {
 		defer g.Close()
 		job.Deduper, job.Handle = labelled{g}, func(ctx context.Context, id string) error {
 			*ctx.Value(runKey{}).(*string) = id
+			time.Sleep(rand.N(2 * workTime)) // a kill before the effect is what can lose a message
 			afterEffect(id)
 			return nil
 		}

@@ -1,0 +1,65 @@
+package deduprabbit
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/intent"
+)
+
+// A settlement is the Acknowledger of one delivery. It answers the server once, since a
+// second answer closes the channel, and never for other deliveries.
+type settlement struct {
+	channel *amqp.Channel
+	tag     uint64
+	once    sync.Once
+	err     error
+}
+
+func (s *settlement) Ack(uint64, bool) error {
+	s.once.Do(func() { s.err = s.channel.Ack(s.tag, false) })
+	return s.err
+}
+
+func (s *settlement) Reject(_ uint64, requeue bool) error {
+	s.once.Do(func() { s.err = s.channel.Reject(s.tag, requeue) })
+	return s.err
+}
+
+func (s *settlement) Nack(tag uint64, _, requeue bool) error { return s.Reject(tag, requeue) }
+
+func (s *settlement) settle(v mq.Verdict) error {
+	if v.Action == mq.Redeliver {
+		return nil // only at shutdown, where the channel is about to close
+	}
+	return s.Ack(s.tag, false)
+}
+
+// isolated gives each run of handle a copy of the message, whose acks it only notes.
+func isolated(handle func(context.Context, amqp.Delivery) error) func(context.Context, amqp.Delivery) error {
+	if handle == nil {
+		return nil
+	}
+	return func(ctx context.Context, message amqp.Delivery) error {
+		var noted notedAcks
+		message.Acknowledger, message.Headers, message.Body = &noted, maps.Clone(message.Headers), slices.Clone(message.Body)
+		return noted.Result(handle(ctx, message))
+	}
+}
+
+type notedAcks struct{ intent.Intent }
+
+func (n *notedAcks) Ack(uint64, bool) error                 { return n.Accept() }
+func (n *notedAcks) Nack(tag uint64, _, requeue bool) error { return n.Reject(tag, requeue) }
+
+func (n *notedAcks) Reject(_ uint64, requeue bool) error {
+	if requeue {
+		return n.Retry()
+	}
+	return n.Refuse()
+}

@@ -1,0 +1,40 @@
+// Package intent turns a handler's own ack or nak into its result. To send an ack
+// before the work is recorded can lose the message, and so can ignoring a nak.
+package intent
+
+import (
+	"errors"
+	"sync/atomic"
+
+	"github.com/dedup/dedup/mq"
+)
+
+var (
+	errRetry  = errors.New("mq: the handler asked for the message again")
+	errRefuse = mq.Permanent(errors.New("mq: the handler rejected the message"))
+)
+
+// An Intent is what one run of a handler first asked for, as a broker would heed only that.
+type Intent struct{ first atomic.Pointer[error] }
+
+// Accept notes an ack.
+func (i *Intent) Accept() error { return i.note(nil) }
+
+// Retry notes a wish for another delivery.
+func (i *Intent) Retry() error { return i.note(errRetry) }
+
+// Refuse notes a wish for no other delivery.
+func (i *Intent) Refuse() error { return i.note(errRefuse) }
+
+func (i *Intent) note(meaning error) error {
+	i.first.CompareAndSwap(nil, &meaning)
+	return nil // or `return msg.Ack()` would run the work again
+}
+
+// Result adds the intent to what the handler returned.
+func (i *Intent) Result(err error) error {
+	if meaning := i.first.Load(); meaning != nil && *meaning != nil {
+		return errors.Join(err, *meaning)
+	}
+	return err
+}
