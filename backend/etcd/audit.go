@@ -45,7 +45,7 @@ func audit(ctx context.Context, c *clientv3.Client) (findings []backend.Finding,
 	}
 	switch _, err := c.Get(ctx, "ping", clientv3.WithRev(1)); {
 	case err == nil:
-		find(false, "etcd has not been compacted yet, and needs --auto-compaction-retention; %s", usage)
+		find(false, "etcd has not been compacted yet, so make sure that it has --auto-compaction-retention; %s", usage)
 	case errors.Is(err, rpctypes.ErrPermissionDenied):
 		find(false, "this user cannot see whether etcd is compacted; %s", usage)
 	case !errors.Is(err, rpctypes.ErrCompacted):

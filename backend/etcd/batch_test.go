@@ -1,11 +1,17 @@
 package etcd_test
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
+	"math"
 	"slices"
+	"sync/atomic"
 	"testing"
+	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
@@ -13,6 +19,7 @@ import (
 	"github.com/dedup/dedup/backend/etcd"
 	"github.com/dedup/dedup/backend/internal/batch"
 	"github.com/dedup/dedup/backend/internal/batchtest"
+	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testserver"
 )
 
@@ -68,10 +75,57 @@ func TestABatchThatIsRefusedGoesAgainCallByCall(t *testing.T) {
 	withLarge[0].Value = make([]byte, 200_000)
 	check("one too large", withLarge, "failed", "new")
 
+	tooLong := create("j", "k")
+	tooLong[1].TTL = math.MaxInt64
+	check("one TTL too long", tooLong, "new", "failed")
+
+	withLarge = create("l", "l")
+	withLarge[0].Value = make([]byte, 200_000)
+	check("one too large on the same key", withLarge, "failed", "new")
+
 	last, err := client.Get(t.Context(), "g")
 	must(t, err)
 	must(t, errOf(client.Revoke(t.Context(), clientv3.LeaseID(last.Kvs[0].Lease))))
 	check("the lease is gone", create("h", "i"), "new", "new")
+}
+
+func TestABatchGetsNoMoreRightsOrRoomThanItsCalls(t *testing.T) {
+	t.Parallel()
+	addr := testserver.StartEtcd(t, 1, testserver.Options{Config: []string{"--bcrypt-cost=4", "--quota-backend-bytes=1000000"}}).Hosts()
+	requireUser(t, connect(t, clientv3.Config{Endpoints: []string{addr}}), "dedup:")
+	send := batchtest.Send(storetest.OpenStore(t, "etcd://app:p%40ss@"+addr).(*etcd.Store).Send())
+	for _, kind := range []batch.Kind{batch.Create, batch.Swap, batch.Delete, batch.Get} {
+		calls := send.Run(t.Context(), batchtest.Op(kind, "forbidden"), batchtest.Op(batch.Create, "dedup:a"))
+		if got := batchtest.Outcomes(calls); !slices.Equal(got, []string{"failed", "new"}) {
+			t.Errorf("with a forbidden call of kind %d: %q", kind, got)
+		}
+	}
+	for i := range 100 {
+		large := batchtest.Op(batch.Create, fmt.Sprint("dedup:", i))
+		large.Value = make([]byte, 200_000)
+		if errors.Is(send.Run(t.Context(), large, batchtest.Op(batch.Get, "dedup:a"))[0].Err, rpctypes.ErrNoSpace) {
+			return
+		}
+		time.Sleep(20 * time.Millisecond) // etcd counts its size when it commits
+	}
+	t.Error("20 MB went into a quota of 1 MB")
+}
+
+func TestGrantsGoSideBySide(t *testing.T) {
+	t.Parallel()
+	var grants atomic.Int32
+	store, _ := watched(t, func(request []byte) {
+		if bytes.HasPrefix(request, []byte("TTL:")) && grants.Add(1) <= 3 {
+			testserver.Eventually(t, "three grants at once", func() error { return batchtest.Want(grants.Load() >= 3) })
+		}
+	})
+	ops := []batch.Op{batchtest.Op(batch.Get, "read")}
+	for i := range 3 {
+		ops = append(ops, batch.Op{Key: fmt.Sprint(i), Value: []byte("v"), TTL: time.Duration(i+1) * time.Hour})
+	}
+	if got := batchtest.Outcomes(store.Send().Run(t.Context(), ops...)); grants.Load() < 3 || slices.Contains(got, "failed") {
+		t.Errorf("%d grants gave %q", grants.Load(), got)
+	}
 }
 
 func TestJammed(t *testing.T) {

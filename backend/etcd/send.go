@@ -2,6 +2,7 @@ package etcd
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -44,7 +45,7 @@ func (s *Store) send(ctx context.Context, calls []*batch.Call) {
 				return false
 			}
 			standing, err := first.Result(first.Op)
-			if err == nil && wouldWrite(c.Op, standing) {
+			if isRefusal(err) || err == nil && wouldWrite(c.Op, standing) {
 				delete(firsts, c.Key) // those behind it must wait for its answer
 				return false
 			}
@@ -85,7 +86,7 @@ func isRefusal(err error) bool {
 	if known, ok := errors.AsType[rpctypes.EtcdError](err); ok {
 		code = known.Code()
 	}
-	return code == codes.InvalidArgument || code == codes.NotFound || code == codes.PermissionDenied ||
+	return code == codes.InvalidArgument || code == codes.OutOfRange || code == codes.NotFound || code == codes.PermissionDenied ||
 		code == codes.ResourceExhausted && !errors.Is(err, rpctypes.ErrTooManyRequests)
 }
 
@@ -102,18 +103,16 @@ func (s *Store) transact(ctx context.Context, calls []*batch.Call) (err error) {
 			}
 		}
 	}()
+	if err := s.takeLeases(ctx, calls, leases); err != nil {
+		return err
+	}
 	for i, c := range calls {
-		if c.Value != nil {
-			if leases[i], err = s.leases.take(ctx, &s.members, c.TTL); err != nil {
-				return err
-			}
-		}
 		ops[i] = opFor(c.Op, leases[i])
 	}
 
 	op := ops[0]
 	if len(ops) > 1 {
-		op = clientv3.OpTxn(nil, ops, nil)
+		op = clientv3.OpTxn(nil, ops, declared(calls))
 	}
 	reply, err := ask(ctx, &s.members, func(ctx context.Context, c *clientv3.Client) (clientv3.OpResponse, error) { return c.Do(ctx, op) })
 	switch {
@@ -127,6 +126,43 @@ func (s *Store) transact(ctx context.Context, calls []*batch.Call) (err error) {
 		}
 	}
 	return nil
+}
+
+// takeLeases waits for the grants of different TTLs side by side.
+func (s *Store) takeLeases(ctx context.Context, calls []*batch.Call, leases []*lease) error {
+	var wg sync.WaitGroup
+	errs := make([]error, len(calls))
+	for i, c := range calls {
+		switch {
+		case c.Value == nil:
+		case c.TTL == calls[0].TTL:
+			if leases[i], errs[i] = s.leases.take(ctx, &s.members, c.TTL); errs[i] != nil {
+				wg.Wait()
+				return errs[i]
+			}
+		default:
+			wg.Go(func() { leases[i], errs[i] = s.leases.take(ctx, &s.members, c.TTL) })
+		}
+	}
+	wg.Wait()
+	return cmp.Or(errs...)
+}
+
+// declared returns a branch that never runs, for the server to check: etcd 3.4 applies
+// neither permissions nor its quota to what is nested.
+func declared(calls []*batch.Call) []clientv3.Op {
+	ops := make([]clientv3.Op, len(calls))
+	for i, c := range calls {
+		switch c.Kind {
+		case batch.Get:
+			ops[i] = clientv3.OpGet(c.Key)
+		case batch.Delete:
+			ops[i] = clientv3.OpDelete(c.Key)
+		default:
+			ops[i] = clientv3.OpPut(c.Key, "")
+		}
+	}
+	return ops
 }
 
 // opFor returns a transaction that acts if its condition holds, and otherwise reads the key.

@@ -2,6 +2,7 @@ package redis_test
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strconv"
 	"strings"
@@ -47,6 +48,29 @@ func TestOneBadCallFailsNoOther(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+func TestADeleteInABatchNeedsNoReplica(t *testing.T) {
+	t.Parallel()
+	client := goredis.NewClient(&goredis.Options{Addr: testserver.StartRedis(t, testserver.Options{}).Addr})
+	defer client.Close()
+	calls := batchtest.Send(redis.New(client, redis.Options{MinReplicas: 1}).Send()).Run(t.Context(), batchtest.Op(batch.Create, "a"), batchtest.Op(batch.Delete, "b"))
+	if got := batchtest.Outcomes(calls); !slices.Equal(got, []string{"failed", ""}) {
+		t.Errorf("a Create and a Delete gave %q", got)
+	}
+}
+
+func TestTimesOutOnAClientThatSetsNoDeadlines(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{})
+	client := goredis.NewClient(&goredis.Options{Addr: server.Addr, ContextTimeoutEnabled: true, ReadTimeout: -2, WriteTimeout: -2})
+	defer client.Close()
+	g := storetest.New(t, redis.New(client, redis.Options{}), dedup.WithTimeout(200*time.Millisecond))
+	server.Freeze()
+	defer time.AfterFunc(time.Minute, func() { t.Error("Ping hangs"); server.Thaw() }).Stop()
+	if err := g.Ping(context.Background()); !errors.Is(err, dedup.ErrUnavailable) {
+		t.Errorf("Ping = %v", err)
 	}
 }
 

@@ -29,7 +29,8 @@ type lanes struct {
 func newLanes(s *Store) *lanes {
 	l := &lanes{config: batch.Config{Send: s.send, MaxCalls: maxBatch}, cluster: s.cluster, byAddr: map[string]*batch.Batcher{}}
 	if client, ok := s.client.(*goredis.Client); ok {
-		l.config.Punctual = client.Options().ContextTimeoutEnabled
+		o := client.Options() // with a negative timeout it sets no deadline at all
+		l.config.Punctual = o.ContextTimeoutEnabled && o.ReadTimeout >= 0 && o.WriteTimeout >= 0
 	}
 	if l.cluster == nil {
 		l.only = batch.New(l.config)

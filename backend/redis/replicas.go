@@ -2,6 +2,7 @@ package redis
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -10,6 +11,9 @@ import (
 
 // maxReplicaWait is short so that a connection is not tied up for long. The Guard tries again.
 const maxReplicaWait = time.Second
+
+// errMarkerRefused is the fault of one key, which is forbidden or in a slot that is being moved.
+var errMarkerRefused = errors.New("min_replicas cannot be applied to this key")
 
 // replicated runs commands on key's primary, and fails unless enough replicas have
 // what their answers rest on.
@@ -36,7 +40,9 @@ func (s *Store) replicated(ctx context.Context, key string, replicas int, comman
 	marker := pipe.Do(ctx, "eval", markScript, 1, beside(key)+"w")
 	acks := pipe.Do(ctx, "wait", replicas, millis(wait))
 	_, _ = pipe.Exec(ctx) // each command has its own error
-	if err := marker.Err(); err != nil {
+	if err := marker.Err(); goredis.IsPermissionError(err) || goredis.HasErrorPrefix(err, "ASK ") {
+		return fmt.Errorf("%w: %w", errMarkerRefused, err)
+	} else if err != nil {
 		return err
 	}
 	count, err := acks.Int()

@@ -23,17 +23,22 @@ func (s *Store) send(ctx context.Context, calls []*batch.Call) {
 	if len(swaps) > 0 {
 		commands = append(commands, swapMany(ctx, swaps))
 	}
-	if err := s.roundTrip(ctx, calls[0].Key, s.replicasFor(calls), commands...); err != nil {
-		for _, c := range calls {
-			c.Answer = batch.Answer{Err: err}
-		}
-		if len(calls) > 1 && goredis.IsPermissionError(err) {
-			s.send(ctx, calls[1:]) // the marker for the replicas was beside a forbidden key
-		}
+	err := s.roundTrip(ctx, calls[0].Key, s.replicasFor(calls), commands...)
+	if half := len(calls) / 2; half > 0 && errors.Is(err, errMarkerRefused) {
+		s.send(ctx, calls[:half])
+		s.send(ctx, calls[half:])
 		return
 	}
 	for i, c := range singles {
 		c.Answer = answerOf(c.Kind, replyOf(commands[i]))
+	}
+	if err != nil {
+		for _, c := range calls {
+			if c.Kind != batch.Delete || errors.Is(c.Err, errNotRun) {
+				c.Answer = batch.Answer{Err: err}
+			}
+		}
+		return
 	}
 	if len(swaps) > 0 {
 		s.answerSwaps(ctx, swaps, replyOf(commands[len(singles)]))
@@ -85,7 +90,7 @@ func (s *Store) replicasFor(calls []*batch.Call) int {
 }
 
 // roundTrip runs commands whose keys are on the same server as key. Each gets its own
-// reply or error. An error from roundTrip itself voids them all.
+// reply or error. An error from roundTrip itself means that the replicas may lack them.
 func (s *Store) roundTrip(ctx context.Context, key string, replicas int, commands ...goredis.Cmder) error {
 	switch {
 	case replicas > 0:

@@ -58,6 +58,7 @@ func (b *Batcher) ring() {
 
 // failAll fails each waiting call for which why gives a reason. It needs b.mu.
 func (b *Batcher) failAll(why func(*Call) error) {
+	b.held = 0
 	b.queue = slices.DeleteFunc(b.queue, func(c *Call) bool {
 		if c.hasLeft() {
 			return true

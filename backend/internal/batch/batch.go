@@ -52,6 +52,7 @@ type Batcher struct {
 
 	mu      sync.Mutex
 	queue   []*Call
+	held    int // this many calls at the head of the queue wait for their key, and need no second look
 	flights []*flight
 	senders int              // the goroutines that will come back for the queue soon
 	holders map[string]*Call // for each key in flight, the unsettled call with the latest cutoff
@@ -162,19 +163,22 @@ func (b *Batcher) abandon(c *Call, cause error) error {
 
 // launch takes the next batch from the queue, if there is room for one. It needs b.mu.
 func (b *Batcher) launch() *flight {
-	if len(b.queue) == 0 || b.senders >= maxSenders || len(b.flights) >= maxFlights {
+	if len(b.queue) == b.held || b.senders >= maxSenders || len(b.flights) >= maxFlights {
 		return nil
 	}
-	f := &flight{calls: make([]*Call, 0, min(len(b.queue), b.config.MaxCalls)), started: time.Now()}
-	size, seen, held := 0, 0, 0
+	f := &flight{calls: make([]*Call, 0, min(len(b.queue)-b.held, b.config.MaxCalls)), started: time.Now()}
+	size, seen := 0, b.held
 	for ; seen < len(b.queue) && len(f.calls) < b.config.MaxCalls; seen++ {
 		c := b.queue[seen]
 		if c.hasLeft() {
 			continue
 		}
 		earlier := b.holders[c.Key]
-		if earlier != nil && earlier.flight != f || !c.cutoff.After(f.started) {
-			b.queue[held], held = c, held+1 // until that flight lands, or for the alarm
+		if blocked := earlier != nil && earlier.flight != f; blocked || !c.cutoff.After(f.started) {
+			if blocked {
+				earlier.awaited = true
+			}
+			b.queue[b.held], b.held = c, b.held+1 // until that flight lands, or for the alarm
 			continue
 		}
 		if size += len(c.Old) + len(c.Value); size > maxBytes && len(f.calls) > 0 {
@@ -191,7 +195,7 @@ func (b *Batcher) launch() *flight {
 		}
 		c.flight, f.calls = f, append(f.calls, c)
 	}
-	b.queue = slices.Delete(b.queue, held, seen)
+	b.queue = slices.Delete(b.queue, b.held, seen)
 	if len(f.calls) == 0 {
 		return nil
 	}
@@ -253,6 +257,9 @@ func (b *Batcher) settle(c *Call) bool {
 	}
 	if c.settled = true; b.holders[c.Key] == c {
 		delete(b.holders, c.Key)
+	}
+	if c.awaited {
+		b.held = 0
 	}
 	return true
 }

@@ -59,6 +59,7 @@ type Call struct {
 	done   chan error // gets one value; after nil, the Answer is there
 
 	flight  *flight // nil while it is queued
+	awaited bool    // a queued call waits for its key
 	settled bool    // done has its value, or is about to
 }
 

@@ -127,7 +127,7 @@ func Jammed(t *testing.T, open func(inspect func(request []byte)) backend.Store)
 		ctx, hangUp := context.WithCancel(t.Context())
 		left := make(chan error)
 		go func() { left <- storetest.ErrOf(jam.Acquire(ctx, fmt.Sprint(i))) }()
-		testserver.Eventually(t, "a claim to pass the silent ones", func() error { return want(held.Load() > i) })
+		testserver.Eventually(t, "a claim to pass the silent ones", func() error { return Want(held.Load() > i) })
 		if hangUp(); !errors.Is(<-left, context.Canceled) {
 			t.Error("a caller who hung up got another answer")
 		}
@@ -156,7 +156,8 @@ func Jammed(t *testing.T, open func(inspect func(request []byte)) backend.Store)
 	}
 }
 
-func want(condition bool) error {
+// Want is for [testserver.Eventually].
+func Want(condition bool) error {
 	if !condition {
 		return errors.New("not yet")
 	}
