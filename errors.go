@@ -38,8 +38,8 @@ var (
 	ErrUnavailable = errors.New("dedup: store unavailable")
 
 	// ErrUnknownOutcome comes beside ErrUnavailable or the context's error from
-	// Consume and Transition. The write may have happened, so a later
-	// ErrDuplicate may be your own.
+	// Consume and Transition, and from an inbox's commit. The write may have
+	// happened, so a later ErrDuplicate may be your own.
 	ErrUnknownOutcome = errors.New("dedup: outcome unknown")
 
 	// ErrInvalid means that an argument, option or URL is wrong. Nothing was written.

@@ -192,3 +192,26 @@ func ExampleKeyOf() {
 	fmt.Println(first == second)
 	// Output: true
 }
+
+func ExampleKey() {
+	fmt.Println(dedup.Key("a:b", "c") == dedup.Key("a", "b:c"))
+	// Output: false
+}
+
+func ExampleWithObserver() {
+	ctx := context.Background()
+	guard, err := dedup.Open(ctx, "memory://", dedup.WithObserver(func(_ context.Context, e dedup.Event) {
+		fmt.Println(e.Op, e.Outcome)
+	}))
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer guard.Close()
+	for range 2 {
+		_, _ = guard.Acquire(ctx, "order-7", dedup.TTL(time.Minute))
+	}
+	// Output:
+	// ping ok
+	// acquire ok
+	// acquire duplicate
+}

@@ -7,7 +7,7 @@
 // may still exist.
 //
 // The suite writes only under a random key prefix of its own, and its records are
-// deleted or expire within minutes, so it can run against a server that is in
+// deleted or expire within minutes, unless it is interrupted, so it can run against a server that is in
 // use. It makes about 13,000 calls, with up to 16 at a time. No check can be switched off.
 package conformance
 

@@ -2,10 +2,12 @@ package inbox_test
 
 import (
 	"context"
+	"database/sql"
 	"log"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	_ "github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/inbox"
@@ -34,4 +36,20 @@ func ExampleInbox_Claim() {
 	if err != nil {
 		log.Panic(err)
 	}
+}
+
+func ExampleInbox_Once() {
+	ctx := context.Background()
+	db, err := sql.Open("pgx", "postgres://localhost/bank")
+	if err != nil {
+		log.Panic(err)
+	}
+	defer db.Close()
+	box := inbox.SQL(db)
+
+	ran, err := box.Once(ctx, dedup.Key("credit", "transfer-7"), func(ctx context.Context) error {
+		_, err := box.Tx(ctx).ExecContext(ctx, `UPDATE accounts SET balance = balance + 100 WHERE id = 1`)
+		return err
+	})
+	log.Println(ran, err)
 }

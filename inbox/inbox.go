@@ -16,10 +16,11 @@ import (
 	"github.com/dedup/dedup"
 )
 
-// Schema is the SQL that creates the table, for your migrations. It is part of the stored format.
-//
 //go:embed schema.sql
-var Schema string
+var schema string
+
+// Schema returns the SQL that creates the table, for your migrations. It is part of the stored format.
+func Schema() string { return schema }
 
 // An Inbox is the table dedup_inbox in one database. Tx is the driver's type of
 // transaction. It is safe for concurrent use.
@@ -119,7 +120,7 @@ func (in *Inbox[Tx]) CreateTable(ctx context.Context) error {
 	// IF NOT EXISTS alone fails in a race, and its CREATE INDEX waits for all running work.
 	_, err := in.alone(ctx, `DO $$ BEGIN
 		PERFORM pg_advisory_xact_lock(hashtext('dedup_inbox'));
-		IF to_regclass('dedup_inbox') IS NULL THEN `+Schema+` END IF;
+		IF to_regclass('dedup_inbox') IS NULL THEN `+schema+` END IF;
 	END $$`)
 	return err
 }

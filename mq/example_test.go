@@ -36,3 +36,40 @@ func ExampleConsumer_Process() {
 	// ack
 	// ack
 }
+
+func ExampleConsumer_Run() {
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	guard, err := dedup.Open(ctx, "memory://")
+	if err != nil {
+		log.Panic(err)
+	}
+	defer guard.Close()
+	consumer, err := mq.New(guard, func(_ context.Context, body string) error {
+		fmt.Println("billing", body)
+		return nil
+	}, mq.Config[string]{Name: "billing"})
+	if err != nil {
+		log.Panic(err)
+	}
+
+	queue := make(chan mq.Delivery[string], 1) // your broker
+	queue <- mq.Delivery[string]{Message: "one tea", Source: "orders", ID: "7"}
+	settle := func(verdict mq.Verdict) error {
+		fmt.Println("ack:", verdict.Action == mq.Ack)
+		stop()
+		return nil
+	}
+	fmt.Println(consumer.Run(ctx, func(ctx context.Context) (mq.Delivery[string], func(mq.Verdict) error, error) {
+		select {
+		case d := <-queue:
+			return d, settle, nil
+		case <-ctx.Done():
+			return mq.Delivery[string]{}, nil, ctx.Err()
+		}
+	}))
+	// Output:
+	// billing one tea
+	// ack: true
+	// <nil>
+}

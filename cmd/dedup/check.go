@@ -3,13 +3,16 @@ package main
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
 	"os"
+	"os/signal"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/dedup/dedup/backend"
@@ -22,7 +25,7 @@ type checkCommand struct {
 }
 
 func (*checkCommand) Help() string {
-	return `Runs the conformance suite: about 13,000 calls, up to 16 at a time. It writes only keys that start with "conformance-", which are gone within minutes, so the store may be in use. Its user needs the right to those keys.
+	return `Runs the conformance suite: about 13,000 calls, up to 16 at a time. It writes only keys that start with "conformance-", which expire within an hour, so the store may be in use. Its user needs the right to those keys.
 
 It tests a healthy store, not a failover. A risky setting is reported, and does not fail the check.`
 }
@@ -76,7 +79,7 @@ func (check *checkCommand) execute(ctx context.Context, c *cli) (report, error) 
 	if err != nil {
 		return nil, err
 	}
-	_ = g.Close() // it has written nothing
+	defer g.Close()
 	open := func(ctx context.Context) (backend.Store, error) { return openStore(ctx, c.URL, quiet) }
 	store, err := open(ctx)
 	if err != nil {
@@ -92,8 +95,28 @@ func (check *checkCommand) execute(ctx context.Context, c *cli) (report, error) 
 	if r.Backend == "etcd" {
 		slack = 3500 * time.Millisecond
 	}
-	err = conformance.Check(ctx, conformance.Config{Open: open, Slack: cmp.Or(check.Slack, slack), Progress: r.add})
+	if err := tryWrite(ctx, store); err != nil {
+		return r, exitError{exitUnavailable, fmt.Errorf("cannot write a key that starts with conformance-: %w", err)}
+	}
+
+	// The running check goes on to its end, where it deletes what would last for long. A second signal does not wait.
+	interrupted, stopListening := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	defer stopListening()
+	context.AfterFunc(interrupted, stopListening)
+	running, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	err = conformance.Check(running, conformance.Config{Open: open, Slack: cmp.Or(check.Slack, slack), Progress: func(result conformance.Result) {
+		if r.add(result); interrupted.Err() != nil {
+			stop(context.Cause(interrupted))
+		} else if result.Err != nil {
+			if err := g.Ping(ctx); err != nil {
+				stop(err) // a store that is down has broken no guarantee
+			}
+		}
+	}})
 	switch {
+	case running.Err() != nil:
+		return r, context.Cause(running)
 	case r.Failed > 0:
 		return r, exitError{exitCheckFailed, errors.New("the store did not keep every guarantee")}
 	case err != nil:
@@ -111,6 +134,17 @@ func openStore(ctx context.Context, url string, log *slog.Logger) (backend.Store
 	ctx, cancel := context.WithTimeout(ctx, openTimeout)
 	defer cancel()
 	return u.Open(ctx, log)
+}
+
+func tryWrite(ctx context.Context, store backend.Store) error {
+	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+	defer cancel()
+	key, value := "conformance-"+rand.Text(), []byte("probe")
+	_, err := store.Create(ctx, key, value, time.Minute)
+	if err == nil {
+		_, err = store.Delete(ctx, key, value)
+	}
+	return err
 }
 
 func audit(ctx context.Context, store backend.Store) []string {

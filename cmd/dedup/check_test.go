@@ -5,6 +5,8 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"os"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -39,5 +41,27 @@ func TestCheckFails(t *testing.T) {
 	must(t, json.Unmarshal([]byte(out), &r))
 	if code != 1 || r.Backend != "memory" || r.Passed == 0 || r.Failed == 0 || !strings.Contains(fmt.Sprint(r.Checks), "store is full") {
 		t.Errorf("%d, %s", code, out)
+	}
+}
+
+func TestCheckTellsOtherTroubleFromAFailedGuarantee(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{Config: []string{"user app on >SECRET ~dedup:* +@all"}})
+	for _, c := range []struct {
+		user, cause string
+		code        int
+		meanwhile   func(*program)
+	}{
+		{"app:SECRET@", "starts with conformance-", 69, nil},
+		{"", "interrupt", 70, func(p *program) { must(t, p.Process.Signal(os.Interrupt)) }},
+		{"", "store unavailable", 69, func(*program) { server.Kill() }},
+	} {
+		p := startWith(t, func(cmd *exec.Cmd) { cmd.Stderr = cmd.Stdout }, "redis://"+c.user+server.Addr+"?timeout=2s", "check")
+		if c.meanwhile != nil {
+			c.meanwhile(p.awaitLine())
+		}
+		if code, out := p.finish(); code != c.code || !strings.Contains(out, c.cause) || strings.Contains(out, "guard/") {
+			t.Errorf("%d, %s; want %d, %q", code, out, c.code, c.cause)
+		}
 	}
 }

@@ -13,7 +13,7 @@ import (
 
 type runCommand struct {
 	keyFlags
-	Retention time.Duration  `required:"" placeholder:"DURATION" help:"How long after a success the key counts as done, such as 20h. Keep it under the job's period, or the next run is skipped."`
+	Retention time.Duration  `required:"" placeholder:"DURATION" help:"How long after a success the key counts as done, such as 20h. Keep it under the job's period less its run time, or the next run is skipped."`
 	MaxRun    *time.Duration `placeholder:"DURATION" help:"When to stop the command. The default is the URL's max_run, or else 1h."`
 	Wait      time.Duration  `placeholder:"DURATION" help:"How long to wait for a run elsewhere, and take over if that fails."`
 	Grace     *time.Duration `placeholder:"DURATION" help:"The time from SIGTERM to SIGKILL; at most a tenth of the lease. The default is a fifteenth, which is 2s unless the URL has a lease."`

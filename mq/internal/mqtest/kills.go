@@ -248,7 +248,7 @@ func (s Suite) killsWithAnInbox(t *testing.T, topic string) {
 	pool, err := pgxpool.New(t.Context(), url)
 	storetest.Must(t, err)
 	defer pool.Close()
-	storetest.Must(t, storetest.ErrOf(pool.Exec(t.Context(), inbox.Schema+`CREATE TABLE effects (id text)`)))
+	storetest.Must(t, storetest.ErrOf(pool.Exec(t.Context(), inbox.Schema()+`CREATE TABLE effects (id text)`)))
 
 	c := s.runWithKills(t, topic, url)
 	var effects, distinct, runs int
