@@ -31,7 +31,7 @@ kills:
 # figures swing with where the scheduler puts it, so it shares one core with the server.
 bench: export DEDUP_TEST_SERVERS = local
 bench:
-	scripts/with-servers taskset -c 0 $(RUN_BENCH) -skip 'Memory|LiveKeys|Waiters' -callers 1
+	scripts/with-servers taskset -c 0 $(RUN_BENCH) -skip 'Memory|LiveKeys|Waiters|HotKey' -callers 1
 	scripts/with-servers $(RUN_BENCH) -callers 64,256
 
 fuzz:
@@ -50,7 +50,7 @@ api: $(APIDIFF)
 	@changes=$$($(APIDIFF) -m -incompatible api/baseline $$(go list -m)) && test -z "$$changes" || { echo "The API has changed incompatibly:"; echo "$$changes"; exit 1; }
 
 baseline: $(APIDIFF)
-	GOFLAGS=-trimpath $(APIDIFF) -m -w api/baseline $$(go list -m)
+	GOFLAGS="$$GOFLAGS -trimpath" $(APIDIFF) -m -w api/baseline $$(go list -m)
 
 $(APIDIFF):
 	$(INSTALL_TOOL) golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)

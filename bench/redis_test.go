@@ -48,6 +48,16 @@ func BenchmarkRedisAcquire(b *testing.B) {
 	f.addGuard("Acquire", acquire(f.guard))
 	f.add("Acquire, batching=false", acquire(storetest.Open(b, "redis://"+f.server.Addr+"?batching=false")))
 
+	locks := redsync.New(redsyncpool.NewPool(f.client))
+	f.add("redsync", func(ctx context.Context, key string) error {
+		return locks.NewMutex(key, redsync.WithExpiry(ttl)).TryLockContext(ctx)
+	})
+	f.contenders = append(f.contenders, contender{"redis-benchmark -P 64", f.limit})
+	f.compare()
+}
+
+func BenchmarkRedisPipelined(b *testing.B) {
+	f := onRedis(b)
 	auto, err := f.client.AutoPipeline()
 	must(b, err)
 	f.add("go-redis AutoPipeline", setNX(auto))
@@ -59,11 +69,7 @@ func BenchmarkRedisAcquire(b *testing.B) {
 		return ru.Do(ctx, ru.B().Set().Key(key).Value(owner()).Nx().Px(ttl).Build()).Error()
 	})
 
-	locks := redsync.New(redsyncpool.NewPool(f.client))
-	f.add("redsync", func(ctx context.Context, key string) error {
-		return locks.NewMutex(key, redsync.WithExpiry(ttl)).TryLockContext(ctx)
-	})
-	f.contenders = append(f.contenders, contender{"redis-benchmark -P 64", f.limit})
+	f.addGuard("Acquire", acquire(f.guard))
 	f.compare()
 }
 

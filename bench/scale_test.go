@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"regexp"
 	"strconv"
@@ -82,4 +83,21 @@ func BenchmarkWaiters(b *testing.B) {
 	wg.Wait()
 	stats := fmt.Sprint(f.server.Do("info", "commandstats"))
 	fmt.Println("1,000 waiters for 5 s:", regexp.MustCompile(`(set|eval):calls=\d+`).FindAllString(stats, -1))
+}
+
+// BenchmarkHotKey has 10,000 callers ask for one key, and for a key each.
+func BenchmarkHotKey(b *testing.B) {
+	f := onRedis(b)
+	for _, hot := range []bool{false, true} {
+		got := measure(b, 10_000, false, func(ctx context.Context, key string) error {
+			if hot {
+				key = "hot"
+			}
+			if _, err := f.guard.Acquire(ctx, key); !errors.Is(err, dedup.ErrDuplicate) {
+				return err
+			}
+			return nil
+		})
+		fmt.Printf("one key: %-5v %7.0f calls/s, p99 %v\n", hot, got.perSecond, got.p99.Round(time.Millisecond))
+	}
 }

@@ -13,6 +13,7 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testserver"
 )
@@ -60,7 +61,16 @@ func BenchmarkMemoryAcquire(b *testing.B) {
 		return expect(!duplicate, err)
 	})
 	f.addGuard("Acquire", func(ctx context.Context, key string) error { return errOf(g.Acquire(ctx, key)) })
+	alone := storetest.New(b, forgetful{})
+	f.add("the Guard without a store", func(ctx context.Context, key string) error { return errOf(alone.Acquire(ctx, key)) })
 	f.compare()
+}
+
+// forgetful lets every claim win, which leaves the Guard's own share of a call.
+type forgetful struct{ backend.Store }
+
+func (forgetful) Create(_ context.Context, _ string, value []byte, _ time.Duration) ([]byte, error) {
+	return value, nil
 }
 
 // sleepUntilFreed covers Watermill's sweep, every half window, and the memory store's, a second late.

@@ -5,12 +5,16 @@ package args
 import (
 	"context"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/dedup/dedup/backend"
 )
 
-const maxKey = 200
+const (
+	maxKey      = 200
+	punctuation = "_.:-"
+)
 
 // Check validates the arguments of a call that sets no TTL.
 func Check(ctx context.Context, key string, values ...[]byte) error {
@@ -33,15 +37,20 @@ func CheckWrite(ctx context.Context, key string, ttl time.Duration, values ...[]
 	return Check(ctx, key, values...)
 }
 
+// inKey is a table because comparisons on a hashed key defeat branch prediction.
+var inKey = func() (table [256]bool) {
+	for _, c := range "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789" + punctuation {
+		table[c] = true
+	}
+	return table
+}()
+
 func validKey(key string) bool {
-	if key == "" || len(key) > maxKey {
+	if key == "" || len(key) > maxKey || strings.IndexByte(punctuation, key[0]) >= 0 {
 		return false
 	}
 	for i := range len(key) {
-		switch c := key[i]; {
-		case 'a' <= c && c <= 'z', 'A' <= c && c <= 'Z', '0' <= c && c <= '9':
-		case i > 0 && (c == '_' || c == '.' || c == ':' || c == '-'):
-		default:
+		if !inKey[key[i]] {
 			return false
 		}
 	}
