@@ -83,6 +83,12 @@ func TestABatchThatIsRefusedGoesAgainCallByCall(t *testing.T) {
 	withLarge[0].Value = make([]byte, 200_000)
 	check("one too large on the same key", withLarge, "failed", "new")
 
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if got := batchtest.Outcomes(store.Send().Run(ended, batchtest.Op(batch.Get, "g"), batchtest.Op(batch.Get, "g"))); !slices.Equal(got, []string{"failed", "failed"}) {
+		t.Errorf("two reads of one key that were not answered: %q", got)
+	}
+
 	last, err := client.Get(t.Context(), "g")
 	must(t, err)
 	must(t, errOf(client.Revoke(t.Context(), clientv3.LeaseID(last.Kvs[0].Lease))))

@@ -55,9 +55,31 @@ func TestADeleteInABatchNeedsNoReplica(t *testing.T) {
 	t.Parallel()
 	client := goredis.NewClient(&goredis.Options{Addr: testserver.StartRedis(t, testserver.Options{}).Addr})
 	defer client.Close()
-	calls := batchtest.Send(redis.New(client, redis.Options{MinReplicas: 1}).Send()).Run(t.Context(), batchtest.Op(batch.Create, "a"), batchtest.Op(batch.Delete, "b"))
-	if got := batchtest.Outcomes(calls); !slices.Equal(got, []string{"failed", ""}) {
-		t.Errorf("a Create and a Delete gave %q", got)
+	calls := batchtest.Send(redis.New(client, redis.Options{MinReplicas: 1}).Send()).Run(t.Context(), batchtest.Op(batch.Delete, "a"), batchtest.Op(batch.Create, "b"))
+	if got := batchtest.Outcomes(calls); !slices.Equal(got, []string{"", "failed"}) {
+		t.Errorf("a Delete and a Create gave %q", got)
+	}
+}
+
+// swallowing is a hook that runs no command, and reports no error.
+type swallowing struct{}
+
+func (swallowing) DialHook(next goredis.DialHook) goredis.DialHook { return next }
+
+func (swallowing) ProcessHook(goredis.ProcessHook) goredis.ProcessHook {
+	return func(context.Context, goredis.Cmder) error { return nil }
+}
+
+func (swallowing) ProcessPipelineHook(next goredis.ProcessPipelineHook) goredis.ProcessPipelineHook {
+	return next
+}
+
+func TestACommandThatAHookSwallowsIsNoWin(t *testing.T) {
+	client := goredis.NewClient(&goredis.Options{Addr: testserver.DeadAddr(t)})
+	defer client.Close()
+	client.AddHook(swallowing{})
+	if current, err := redis.New(client, redis.Options{}).Create(t.Context(), "k", []byte("v"), time.Hour); err == nil {
+		t.Errorf("Create = %q", current)
 	}
 }
 

@@ -51,6 +51,9 @@ func (w *wire) send(ctx context.Context, calls []*Call) {
 	landed := make(chan struct{})
 	held := &heldBatch{ctx: ctx, land: sync.OnceFunc(func() { close(landed) })}
 	for _, c := range calls {
+		if shares := slices.ContainsFunc(calls, func(other *Call) bool { return other != c && other.Key == c.Key }); shares != c.SharesKey {
+			w.Errorf("%.9s shares its key: %v, and is marked: %v", c.Value, shares, c.SharesKey)
+		}
 		held.values = append(held.values, fmt.Sprintf("%.9s", c.Value))
 	}
 	w.mu.Lock()
@@ -271,6 +274,39 @@ func TestCloseEndsEveryCall(t *testing.T) {
 	})
 }
 
+func TestACallerThatHasLeftMayChangeItsValue(t *testing.T) {
+	onWire(t, func(w *wire) {
+		ctx, cancel := context.WithCancel(w.Context())
+		time.AfterFunc(time.Millisecond, cancel)
+		value := []byte("a")
+		_, _ = w.Do(ctx, Op{Key: "k", Value: value})
+		if clear(value); string(w.flights[0].calls[0].Value) != "a" {
+			w.Error("the batch has the caller's own slice")
+		}
+	})
+}
+
+func TestACallerThatSendsForItselfHandsOnTheQueue(t *testing.T) {
+	onWire(t, func(w *wire) {
+		w.config.Punctual = true
+		type traceKey struct{}
+		w.start(context.WithValue(context.Background(), traceKey{}, true), "k1")
+		w.startAll("k2")
+		w.sent()[0].land()
+		if w.wantSent("k1 | k2"); w.sent()[0].ctx.Value(traceKey{}) == nil {
+			w.Error("a lone call has lost the values of its context")
+		}
+	})
+}
+
+func TestACallThatSendOverlooksFails(t *testing.T) {
+	b := New(Config{Send: func(context.Context, []*Call) {}, MaxCalls: 1})
+	defer b.Close()
+	if _, err := b.Do(t.Context(), Op{Key: "k"}); !errors.Is(err, errNoAnswer) {
+		t.Errorf("Do = %v", err)
+	}
+}
+
 func TestAPanicOnTheCallersGoroutineLeavesNothingBehind(t *testing.T) {
 	b := New(Config{Send: func(context.Context, []*Call) { panic("hook") }, MaxCalls: 1, Punctual: true})
 	defer b.Close()
@@ -342,7 +378,7 @@ func TestOrderAndAnswers(t *testing.T) {
 			for _, outcome := range stayers {
 				w.want(outcome, nil)
 			}
-			if w.senders+len(w.queue)+len(w.holders) > 0 {
+			if w.senders != 0 || len(w.queue)+len(w.holders) > 0 {
 				w.Errorf("%d senders, %d calls and %d keys are left", w.senders, len(w.queue), len(w.holders))
 			}
 		})
