@@ -55,15 +55,14 @@ func ExampleConsumer_Run() {
 
 	queue := make(chan mq.Delivery[string], 1) // your broker
 	queue <- mq.Delivery[string]{Message: "one tea", Source: "orders", ID: "7"}
-	settle := func(verdict mq.Verdict) error {
-		fmt.Println("ack:", verdict.Action == mq.Ack)
-		stop()
-		return nil
-	}
 	fmt.Println(consumer.Run(ctx, func(ctx context.Context) (mq.Delivery[string], func(mq.Verdict) error, error) {
 		select {
 		case d := <-queue:
-			return d, settle, nil
+			return d, func(verdict mq.Verdict) error {
+				fmt.Println("ack:", verdict.Action == mq.Ack)
+				stop()
+				return nil
+			}, nil
 		case <-ctx.Done():
 			return mq.Delivery[string]{}, nil, ctx.Err()
 		}

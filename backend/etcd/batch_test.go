@@ -99,7 +99,7 @@ func TestABatchGetsNoMoreRightsOrRoomThanItsCalls(t *testing.T) {
 	t.Parallel()
 	addr := testserver.StartEtcd(t, 1, testserver.Options{Config: []string{"--bcrypt-cost=4", "--quota-backend-bytes=1000000"}}).Hosts()
 	requireUser(t, connect(t, clientv3.Config{Endpoints: []string{addr}}), "dedup:")
-	send := batchtest.Send(storetest.OpenStore(t, "etcd://app:p%40ss@"+addr).(*etcd.Store).Send())
+	send := storetest.OpenStore(t, "etcd://app:p%40ss@"+addr).(*etcd.Store).Send()
 	for _, kind := range []batch.Kind{batch.Create, batch.Swap, batch.Delete, batch.Get} {
 		calls := send.Run(t.Context(), batchtest.Op(kind, "forbidden"), batchtest.Op(batch.Create, "dedup:a"))
 		if got := batchtest.Outcomes(calls); !slices.Equal(got, []string{"failed", "new"}) {

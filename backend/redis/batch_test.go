@@ -55,7 +55,7 @@ func TestADeleteInABatchNeedsNoReplica(t *testing.T) {
 	t.Parallel()
 	client := goredis.NewClient(&goredis.Options{Addr: testserver.StartRedis(t, testserver.Options{}).Addr})
 	defer client.Close()
-	calls := batchtest.Send(redis.New(client, redis.Options{MinReplicas: 1}).Send()).Run(t.Context(), batchtest.Op(batch.Delete, "a"), batchtest.Op(batch.Create, "b"))
+	calls := redis.New(client, redis.Options{MinReplicas: 1}).Send().Run(t.Context(), batchtest.Op(batch.Delete, "a"), batchtest.Op(batch.Create, "b"))
 	if got := batchtest.Outcomes(calls); !slices.Equal(got, []string{"", "failed"}) {
 		t.Errorf("a Delete and a Create gave %q", got)
 	}

@@ -34,17 +34,21 @@ func runProcess(ctx context.Context, argv []string, grace time.Duration) error {
 	} else if err != nil {
 		return exitError{exitCannotExecute, err}
 	}
-	ended := make(chan error, 1)
-	go func() { ended <- p.Wait() }()
+	var failure error
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		failure = statusOf(p.Wait())
+	}()
 	for {
 		select {
 		case sig := <-signals:
 			p.forward(sig)
-		case err := <-ended:
-			if err != nil {
+		case <-ended:
+			if failure != nil {
 				p.stop(grace)
 			}
-			return statusOf(err)
+			return failure
 		case <-ctx.Done():
 			p.stop(grace)
 			<-ended
