@@ -34,6 +34,18 @@ func start(t *testing.T) (url string, pool *pgxpool.Pool) {
 	return url, pool
 }
 
+// patient is for tests that connect in bursts, with no Guard to try again. Each call that the
+// suite cancels costs the server two forks, which on a busy machine outlast the default of 3 s.
+func patient(url string) string {
+	switch {
+	case strings.Contains(url, "connect_timeout="):
+		return url
+	case strings.Contains(url, "?"):
+		return url + "&connect_timeout=60"
+	}
+	return url + "?connect_timeout=60"
+}
+
 func TestConformance(t *testing.T) {
 	for name, start := range map[string]func(testing.TB) (url string){
 		"default": testserver.PostgresURL,
@@ -45,7 +57,7 @@ func TestConformance(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			conformance.Run(t, storetest.Config(start(t), slack))
+			conformance.Run(t, storetest.Config(patient(start(t)), slack))
 		})
 	}
 }
