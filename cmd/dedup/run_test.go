@@ -44,6 +44,7 @@ func TestRun(t *testing.T) {
 		p.want(3, "input", "--json $(text)\n")
 	})
 	t.Run("runs until it has succeeded", func(t *testing.T) {
+		start(t, url, "run", "--key=k", "--retention=1h", "no-such-command").want(127, "", "not found")
 		start(t, url, "run", "--key=k", "--retention=1h", "--json", "no-such-command").want(127, "", `{"status":"not_run","exit_code":127,`)
 		start(t, url, "run", "--key=k", "--retention=1h", t.TempDir()).want(126, "", "denied")
 		startScript(t, url, "k", "kill -KILL $$", "--json").want(137, "", `{"status":"failed","exit_code":137,`)
@@ -86,7 +87,7 @@ func TestRun(t *testing.T) {
 				[]string{"--", "sh", "-c", `(trap '' TERM; echo; sleep 200; :) & wait`})...).awaitLine()
 		}
 		t.Run("stops at max-run, with its children, "+name, func(t *testing.T) {
-			run(t, "--max-run=2s").want(124, "", `{"status":"stopped","exit_code":124,`)
+			run(t, "--max-run=2s").want(124, "", `{"status":"stopped","exit_code":124,"error":"dedup: lease lost: the work ran for longer than MaxRun`)
 			start(t, url, "inspect", "--key", "family").want(0, "absent\n", "")
 		})
 		t.Run("stops what a failed command has left, "+name, func(t *testing.T) {
