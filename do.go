@@ -87,7 +87,7 @@ func (g *Guard) do(ctx context.Context, key string, j *job, opts []CallOption) e
 		if j.run == nil {
 			return invalid("the function is nil")
 		}
-		s, err := g.callSettings("Do or Once", g.config.Lease, opts, call.Retention, call.Lease, call.MaxRun, call.Wait, call.Fingerprint, call.Resumable)
+		s, err := g.callSettings("Do or Once", g.config.Lease, opts, call.Retention, call.Lease, call.MaxRun, call.Wait, call.Fingerprint, call.Resumable, call.Host, call.Private)
 		if err != nil {
 			return err
 		}
@@ -103,6 +103,7 @@ func (g *Guard) runOrReplay(ctx context.Context, key string, j *job, s call.Sett
 	}
 	storedKey := g.storedKey(record.KindDo, key)
 	j.keys, j.place = g.config.keys, seal.Place{Key: storedKey}
+	j.callKey, j.private = key, s.Private
 	l, other, err := g.client.Claim(ctx, storedKey, leaseTerms(s))
 	if other != nil {
 		var answer error
@@ -129,9 +130,9 @@ func (g *Guard) answerDuplicate(ctx context.Context, key string, j *job, s call.
 	switch {
 	case err != nil:
 		return err
-	case r.Fingerprint != s.Fingerprint && r.Tag == record.Claim && s.Resumable:
+	case !r.Fingerprint.Matches(s.Fingerprint) && r.Tag == record.Claim && s.Resumable:
 		return g.judgeClaim(ctx, key, r, s.Fingerprint)
-	case r.Fingerprint != s.Fingerprint:
+	case !r.Fingerprint.Matches(s.Fingerprint):
 		return ErrMismatch
 	case r.Tag == record.Claim:
 		return ErrInFlight
@@ -142,11 +143,16 @@ func (g *Guard) answerDuplicate(ctx context.Context, key string, j *job, s call.
 
 // execute runs the work under l, and then records it or frees the key.
 func (g *Guard) execute(ctx context.Context, key string, j *job, s call.Settings, l *lease.Lease) (err error) {
-	scope := &call.Scope{Context: ctx, Namespace: g.config.Namespace, Key: key}
+	scope := &call.Scope{Context: ctx, Namespace: g.config.Namespace, Key: key, Fingerprint: s.Fingerprint.Content()}
 	work, keeper := l.Keep(scope)
 	defer keeper.Stop()
 	defer func() { // also after a panic or Goexit, which leave err nil
 		if j.finished {
+			return
+		}
+		if scope.IsInDoubt() {
+			keeper.Finish()
+			g.recordUnknown(ctx, l, s.Retention)
 			return
 		}
 		if err != nil && scope.Journal != nil {
@@ -179,4 +185,12 @@ func (g *Guard) execute(ctx context.Context, key string, j *job, s call.Settings
 		g.config.logger.ErrorContext(ctx, "dedup: work succeeded, but its result is not known to be stored in full", "key", l.Key(), "error", j.recordErr)
 	}
 	return err
+}
+
+// recordUnknown keeps the key of work that was cut short, so that no duplicate repeats its effect.
+func (g *Guard) recordUnknown(ctx context.Context, l *lease.Lease, retention time.Duration) {
+	g.config.logger.WarnContext(ctx, "dedup: work was cut short and may have had its effect, so its key stays taken", "key", l.Key())
+	if err := l.Record(ctx, record.Unknown, nil, retention, nil); err != nil {
+		g.config.logger.ErrorContext(ctx, "dedup: that work was cut short is not known to be stored; a duplicate may run it again", "key", l.Key(), "error", err)
+	}
 }

@@ -89,7 +89,7 @@ func Peek[T any](ctx context.Context, g *Guard, key string) (p Progress[T], err 
 	if p.Status != StatusDone {
 		return p, err
 	}
-	j := job{keys: g.config.keys, place: seal.Place{Key: keys.Record}, decode: func(data []byte) (err error) {
+	j := job{keys: g.config.keys, place: seal.Place{Key: keys.Record}, callKey: key, decode: func(data []byte) (err error) {
 		p.Value, err = codec.Decode[T](g.config.codec, data)
 		return err
 	}}

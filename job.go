@@ -3,6 +3,7 @@ package dedup
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/dedup/dedup/internal/record"
@@ -17,6 +18,9 @@ type job struct {
 	encode func() ([]byte, error) // nil for Once
 	decode func([]byte) error     // nil for Once
 
+	callKey string // empty for a step
+	private bool   // the outcome is sealed also if there are no keys
+
 	ran, replayed bool
 	finished      bool   // the work has an outcome: a result or a final error
 	final         []byte // that error, as stored
@@ -24,6 +28,8 @@ type job struct {
 }
 
 var errPanicked = errors.New("dedup: the work panicked or called runtime.Goexit")
+
+var errCutShort = unknownOutcome(fmt.Errorf("%w: the work was cut short", ErrNoResult))
 
 // perform runs the work, and returns its error.
 func (j *job) perform(ctx context.Context) error {
@@ -48,15 +54,31 @@ func (j *job) outcome() (tag record.Tag, result []byte, loss error) {
 			return record.Done, nil, loss
 		}
 	}
-	tag, result = j.keys.Seal(j.place, tag, result)
+	keys := j.keys
+	if len(keys) == 0 && j.private {
+		keys = seal.Keys{seal.OwnKey(j.callKey)}
+	}
+	tag, result = keys.Seal(j.place, tag, result)
 	return tag, result, loss
+}
+
+// unseal also tries the call's own key, whatever the options: the process that stored the outcome may have had no other.
+func (j *job) unseal(tag record.Tag, content []byte) (record.Tag, []byte, error) {
+	clearTag, opened, err := j.keys.Open(j.place, tag, content)
+	if err != nil && j.callKey != "" {
+		return seal.Keys{seal.OwnKey(j.callKey)}.Open(j.place, tag, content)
+	}
+	return clearTag, opened, err
 }
 
 // replay answers a duplicate from a stored outcome.
 func (j *job) replay(tag record.Tag, result []byte) (err error) {
+	if tag == record.Unknown {
+		return errCutShort
+	}
 	// To know that work has succeeded, Once needs no key.
 	if j.decode != nil || tag.IsFinal() {
-		if tag, result, err = j.keys.Open(j.place, tag, result); err != nil {
+		if tag, result, err = j.unseal(tag, result); err != nil {
 			return err
 		}
 	}

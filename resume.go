@@ -51,7 +51,7 @@ func (g *Guard) judgeClaim(ctx context.Context, key string, claim record.Work, f
 	switch bound, exists, err := journal.Merge(journals); {
 	case err != nil:
 		return err
-	case exists && bound.Fingerprint == fingerprint:
+	case exists && bound.Fingerprint.Matches(fingerprint):
 		return ErrInFlight
 	case exists:
 		return ErrMismatch

@@ -24,6 +24,9 @@ const (
 
 	// InOrder has no such function. With it, package mq has a batch recorded in the order of its keys.
 	InOrder OptionName = "InOrder"
+	// Host and Private have none either. The middleware passes them; see [NewHost] and [NewPrivate].
+	Host    OptionName = "Host"
+	Private OptionName = "Private"
 )
 
 // An Option is what a dedup.CallOption is made of. The two convert to each other, and so
@@ -42,6 +45,16 @@ func NewFingerprint(b []byte) Option {
 	return Option{name: Fingerprint, fingerprint: record.FingerprintOf(b)}
 }
 
+// NewHost returns the option that ties a key to the host that was asked, so that a call for another host
+// gets ErrMismatch. An empty host matches every other.
+func NewHost(host string) Option {
+	return Option{name: Host, fingerprint: record.FingerprintOf([]byte(host))}
+}
+
+// NewPrivate returns the option that keeps a call's outcome out of the store in clear. A Guard
+// without encryption keys seals it under a key that is derived from the call's own.
+func NewPrivate() Option { return Option{name: Private} }
+
 // Settings are those of one call.
 type Settings struct {
 	TTL         time.Duration // of the lock, the token or the lease
@@ -51,6 +64,9 @@ type Settings struct {
 	Fingerprint record.Fingerprint
 	Resumable   bool
 	InOrder     bool
+	Private     bool
+
+	host record.Fingerprint // Apply adds it to Fingerprint
 }
 
 // Apply returns s as opts change it. method says in an error what takes only the allowed options.
@@ -64,6 +80,7 @@ func Apply[O ~Option](s Settings, method string, opts []O, allowed ...OptionName
 			return s, err
 		}
 	}
+	s.Fingerprint = s.Fingerprint.At(s.host)
 	return s, nil
 }
 
@@ -86,6 +103,10 @@ func (s *Settings) apply(opt Option) error {
 		s.Resumable = true
 	case InOrder:
 		s.InOrder = true
+	case Host:
+		s.host = opt.fingerprint
+	case Private:
+		s.Private = true
 	}
 	return nil
 }

@@ -2,8 +2,10 @@ package call
 
 import (
 	"context"
+	"sync/atomic"
 
 	"github.com/dedup/dedup/internal/journal"
+	"github.com/dedup/dedup/internal/record"
 )
 
 // A Scope is the context of a call's work, and tells that work which call it is part of.
@@ -12,7 +14,19 @@ type Scope struct {
 	Namespace string // empty for an inbox, and never for a Guard
 	Key       string
 	Journal   *journal.Journal // nil unless the call is Resumable
+
+	// Fingerprint is that of the call's content. It is empty if the call has none.
+	Fingerprint record.Fingerprint
+
+	inDoubt atomic.Bool
 }
+
+// MarkInDoubt says that the work was cut short, and may have had its effect. If it then returns
+// an error or panics, its key is not freed, and duplicates are told that the outcome is unknown.
+func (s *Scope) MarkInDoubt() { s.inDoubt.Store(true) }
+
+// IsInDoubt reports whether [Scope.MarkInDoubt] was called.
+func (s *Scope) IsInDoubt() bool { return s.inDoubt.Load() }
 
 type scopeKey struct{}
 

@@ -23,7 +23,7 @@ func Merge(values [][]byte) (merged record.Journal, exists bool, err error) {
 			return record.Journal{}, false, err
 		case !exists:
 			merged, exists = next, true
-		case next.Fingerprint == merged.Fingerprint:
+		case next.Fingerprint.Matches(merged.Fingerprint):
 			merged.Steps = addSteps(merged.Steps, next.Steps)
 		case len(merged.Steps) == 0 && len(next.Steps) > 0:
 			merged = next // the other is left from an attempt that never began

@@ -53,7 +53,7 @@ func (j *Journal) successor(ctx context.Context) (record.Journal, error) {
 	if err := j.lease.Confirm(ctx); err != nil {
 		return found, err
 	}
-	if found.Fingerprint != j.terms.Fingerprint {
+	if !found.Fingerprint.Matches(j.terms.Fingerprint) {
 		return found, ErrMismatch
 	}
 	j.writes++
@@ -77,6 +77,7 @@ func (j *Journal) offer(ctx context.Context, value []byte) (stands bool, err err
 
 func (j *Journal) adopt(r record.Journal) {
 	j.writes, j.created = r.Writes, r.Writes == 0
+	j.terms.Fingerprint = r.Fingerprint // which may name a host where this attempt's does not (invariant 4)
 	for _, s := range r.Steps {
 		j.steps = append(j.steps, &step{Step: s})
 	}

@@ -55,7 +55,7 @@ func DecodeJournal(value []byte) (Journal, error) {
 		}
 		r.Steps = append(r.Steps, s)
 	}
-	if in.short || (r.Fingerprint != "" && len(r.Fingerprint) != fingerprintSize) {
+	if in.short || !r.Fingerprint.isValid() {
 		return Journal{}, errMalformedRecord
 	}
 	return r, nil

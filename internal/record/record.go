@@ -4,7 +4,6 @@ package record
 
 import (
 	"crypto/rand"
-	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -23,6 +22,9 @@ const (
 	Done   Tag = 'D' // a Do that is done, without one
 	Final  Tag = 'F' // a Do that is done, with a final error
 
+	// Unknown is a Do that was cut short and must not run again. Its work may have had its effect.
+	Unknown Tag = 'X'
+
 	// These two are Result and Final with a content that package seal has encrypted.
 	SealedResult Tag = 'r'
 	SealedFinal  Tag = 'f'
@@ -40,10 +42,9 @@ const (
 )
 
 const (
-	headerSize      = 2
-	nonceSize       = 16
-	fingerprintSize = 16
-	stepIDSize      = 8
+	headerSize = 2
+	nonceSize  = 16
+	stepIDSize = 8
 )
 
 var errMalformedRecord = errors.New("dedup: the stored record is malformed; is something else writing to this namespace?")
@@ -56,18 +57,6 @@ type Nonce [nonceSize]byte
 func NewNonce() (n Nonce) {
 	rand.Read(n[:])
 	return n
-}
-
-// A Fingerprint is a hash of fingerprintSize bytes, or empty.
-type Fingerprint string
-
-// FingerprintOf returns the fingerprint of b, which is empty if b is.
-func FingerprintOf(b []byte) Fingerprint {
-	if len(b) == 0 {
-		return ""
-	}
-	sum := sha256.Sum256(b)
-	return Fingerprint(sum[:fingerprintSize])
 }
 
 func header(t Tag, bodySize int) []byte {
@@ -136,10 +125,10 @@ func DecodeWork(value []byte) (Work, error) {
 	case t == Claim && len(body) >= MillisSize:
 		r.Horizon, ok = ReadMillis(body[:MillisSize])
 		r.Fingerprint = Fingerprint(body[MillisSize:])
-	case t.hasContent() && len(body) > size, t == Done && len(body) == 1+size:
+	case t.hasContent() && len(body) > size, (t == Done || t == Unknown) && len(body) == 1+size:
 		r.Fingerprint, r.Result, ok = Fingerprint(body[1:1+size]), body[1+size:], true
 	}
-	if !ok || (r.Fingerprint != "" && len(r.Fingerprint) != fingerprintSize) {
+	if !ok || !r.Fingerprint.isValid() {
 		return Work{}, errMalformedRecord
 	}
 	return r, nil

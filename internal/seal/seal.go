@@ -27,6 +27,12 @@ type Key [KeySize]byte
 // They are pointers, so that a Guard which is printed shows none.
 type Keys []*Key
 
+// OwnKey derives a key from a call's own key, of which the store has only another hash. It is as hard
+// to guess as the call's key is.
+func OwnKey(callKey string) *Key {
+	return new(Key(must(hkdf.Extract(sha256.New, []byte(callKey), []byte("dedup own key")))))
+}
+
 // A Place is where a result belongs. A sealed one opens nowhere else.
 type Place struct {
 	Key  string // as stored
