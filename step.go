@@ -21,8 +21,11 @@ import (
 // namespaces, calls and names. It does not ask the store. A name has 1 to 128 bytes.
 //
 // ctx must come from [Do], [Guard.Once], an inbox, or an adapter that calls one of them; if they
-// are nested, the innermost counts. Never reuse a call's key for a new request, also after [Guard.Forget]
-// or the retention: its steps would have their old keys, which others may still remember.
+// are nested, the innermost counts.
+//
+// A call whose key is used again, after [Guard.Forget] or the retention, gets its old step keys. So an inbox
+// binds a key that is or contains one to the call's [Fingerprint], and gives another request [ErrMismatch].
+// It learns of the call from its context, so pass it ctx or one that is derived from it.
 func StepKey(ctx context.Context, name string) (string, error) {
 	scope := call.From(ctx)
 	if scope == nil {
@@ -36,7 +39,9 @@ func StepKey(ctx context.Context, name string) (string, error) {
 	}
 	// This is part of the stored format: others keep these keys.
 	sum := sha256.Sum256([]byte(Key("step", scope.Namespace, scope.Key, name)))
-	return base64.RawURLEncoding.EncodeToString(sum[:24]), nil
+	key := base64.RawURLEncoding.EncodeToString(sum[:24])
+	scope.AddStepKey(key)
+	return key, nil
 }
 
 // StepInfo is what a [Step] tells its function.

@@ -2,6 +2,7 @@ package call
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 
 	"github.com/dedup/dedup/internal/journal"
@@ -19,6 +20,9 @@ type Scope struct {
 	Fingerprint record.Fingerprint
 
 	inDoubt atomic.Bool
+
+	mu       sync.Mutex
+	stepKeys map[string]bool // those that the work has asked for; see [BindingOf]
 }
 
 // MarkInDoubt says that the work was cut short, and may have had its effect. If it then returns
@@ -28,11 +32,15 @@ func (s *Scope) MarkInDoubt() { s.inDoubt.Store(true) }
 // IsInDoubt reports whether [Scope.MarkInDoubt] was called.
 func (s *Scope) IsInDoubt() bool { return s.inDoubt.Load() }
 
-type scopeKey struct{}
+// A scope is the value of both of these keys, but [Unscoped] hides only the first.
+type (
+	scopeKey     struct{}
+	enclosingKey struct{}
+)
 
 // Value implements [context.Context].
 func (s *Scope) Value(key any) any {
-	if key == (scopeKey{}) {
+	if key == (scopeKey{}) || key == (enclosingKey{}) {
 		return s
 	}
 	return s.Context.Value(key)
@@ -41,6 +49,12 @@ func (s *Scope) Value(key any) any {
 // From returns the innermost scope of ctx, or nil.
 func From(ctx context.Context) *Scope {
 	s, _ := ctx.Value(scopeKey{}).(*Scope)
+	return s
+}
+
+// enclosing is [From], but also finds the scope around a batch.
+func enclosing(ctx context.Context) *Scope {
+	s, _ := ctx.Value(enclosingKey{}).(*Scope)
 	return s
 }
 
