@@ -72,3 +72,5 @@ func (e echo4Call) HiddenInput() (template.HTML, error) { return e.form.HiddenIn
 func (e echo4Call) SetCookie(name, value string) {
 	e.c.Response().Before(func() { e.c.SetCookie(&http.Cookie{Name: name, Value: value}) })
 }
+
+func (e echo4Call) SetContext(ctx context.Context) { e.c.SetRequest(e.c.Request().WithContext(ctx)) }

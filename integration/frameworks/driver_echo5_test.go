@@ -73,3 +73,5 @@ func (e echo5Call) SetCookie(name, value string) {
 	response, _ := echo.UnwrapResponse(e.c.Response())
 	response.Before(func() { e.c.SetCookie(&http.Cookie{Name: name, Value: value}) })
 }
+
+func (e echo5Call) SetContext(ctx context.Context) { e.c.SetRequest(e.c.Request().WithContext(ctx)) }

@@ -101,3 +101,5 @@ func (f fiberCall) Stream(chunks ...string) error {
 		}
 	})
 }
+
+func (f fiberCall) SetContext(ctx context.Context) { f.c.SetContext(ctx) }

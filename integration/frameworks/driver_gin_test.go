@@ -24,13 +24,13 @@ func serveGin(t *testing.T, a *app) string {
 	router := gin.New()
 	router.Use(gzip.Gzip(gzip.DefaultCompression), func(c *gin.Context) {
 		if c.Next(); len(c.Errors) > 0 {
-			_ = a.render(ginCall{c, checkout}, c.Errors.Last())
+			_ = a.render(ginCall{c, checkout, router}, c.Errors.Last())
 		}
 	}, gin.CustomRecoveryWithWriter(nil, func(c *gin.Context, _ any) {
 		_ = c.Error(errors.New("panic"))
 	}), func(c *gin.Context) {
 		c.Set("user", c.GetHeader("X-User"))
-		a.enter(ginCall{c, checkout})
+		a.enter(ginCall{c, checkout, router})
 	})
 	router.GET("/token", checkout.IssueToken)
 	for _, m := range a.modes {
@@ -42,12 +42,12 @@ func serveGin(t *testing.T, a *app) string {
 		case kindForm:
 			router.Use(checkout.Protect)
 		case kindWebhook:
-			id := func(c *gin.Context) string { return m.id(ginCall{c, checkout}) }
+			id := func(c *gin.Context) string { return m.id(ginCall{c, checkout, router}) }
 			router.Use(dedupgin.Webhook(a.guard, "shop", id, m.options...))
 		}
 	}
 	router.Any("/:name", func(c *gin.Context) {
-		err := a.run(ginCall{c, checkout})
+		err := a.run(ginCall{c, checkout, router})
 		if status, ok := errors.AsType[failure](err); ok {
 			_ = c.AbortWithError(int(status), err)
 		} else if err != nil {
@@ -58,8 +58,9 @@ func serveGin(t *testing.T, a *app) string {
 }
 
 type ginCall struct {
-	c    *gin.Context
-	form *dedupgin.Form
+	c      *gin.Context
+	form   *dedupgin.Form
+	router *gin.Engine
 }
 
 func (g ginCall) Context() context.Context                            { return g.c.Request.Context() }
@@ -96,3 +97,5 @@ func (g ginCall) Stream(chunks ...string) (err error) {
 	})
 	return err
 }
+
+func (g ginCall) SetContext(ctx context.Context) { g.c.Request = g.c.Request.WithContext(ctx) }

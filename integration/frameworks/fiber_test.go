@@ -16,6 +16,7 @@ import (
 
 	"github.com/gofiber/fiber/v3"
 	"github.com/gofiber/fiber/v3/middleware/timeout"
+	"github.com/valyala/fasthttp"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/deduptest"
@@ -203,13 +204,19 @@ func TestFibersRequestStream(t *testing.T) {
 	t.Run("ends at the BodyLimit", func(t *testing.T) {
 		start(t, nil).send(request{body: receipt, chunked: true}).wantRefusal(t, deduphttp.ProblemBodyTooLarge, http.StatusRequestEntityTooLarge)
 	})
+	t.Run("is left alone if there is no key", func(t *testing.T) {
+		a := &app{modes: []mode{idempotency(deduphttp.OptionalKey())}, guard: deduptest.New(t).Guard}
+		a.handle = func(c call) error { return c.JSON(http.StatusOK, fromStream(c)) }
+		c := newClient(t, listen(t, newFiber(a, fiber.Config{StreamRequestBody: true, BodyLimit: 16})))
+		c.send(request{body: receipt, chunked: true, header: header{"Idempotency-Key": ""}}).wantBody(t, `"`+receipt+`"`)
+	})
 	t.Run("is missed if outer middleware took it", func(t *testing.T) {
 		start(t, func(c call) { fromStream(c) }).send(request{body: "tea"}).wantRefusal(t, deduphttp.ProblemInternal, http.StatusInternalServerError)
 	})
 }
 
 // The handler goes on using c after the timeout has returned. The race detector shows whether we do too.
-func TestFibersTimeoutInsideAModeIsAFailure(t *testing.T) {
+func TestFibersTimeoutInsideAModeKeepsTheKey(t *testing.T) {
 	router, contexts := fiber.New(), make(chan context.Context, 2)
 	protect := dedupfiber.Idempotency(deduptest.New(t).Guard, dedupfiber.Everyone)
 	answered := make(chan struct{}, 2)
@@ -220,15 +227,55 @@ func TestFibersTimeoutInsideAModeIsAFailure(t *testing.T) {
 		return nil
 	}, timeout.Config{Timeout: time.Nanosecond}))
 	c := newClient(t, listen(t, router))
-	for range 2 {
-		if got := c.post(); got.status != http.StatusServiceUnavailable {
-			t.Fatalf("the answer is %v", got)
-		}
-		answered <- struct{}{}
-		if (<-contexts).Err() == nil {
-			t.Error("the abandoned handler has been given a context that goes on")
-		}
+	c.post().want(t, http.StatusServiceUnavailable)
+	c.post().wantRefusal(t, deduphttp.ProblemNoResponse, http.StatusGone)
+	answered <- struct{}{}
+	if (<-contexts).Err() == nil {
+		t.Error("the abandoned handler has been given a context that goes on")
 	}
+}
+
+func TestFibersRestartRoutingIsNoDuplicate(t *testing.T) {
+	for _, m := range []mode{idempotency(), lock(), form(), webhook(call.User)} {
+		a := &app{modes: []mode{m}, handle: func(c call) error {
+			if fiberOf(c).Path() == "/old" {
+				fiberOf(c).Path("/new")
+				return fiberOf(c).RestartRouting()
+			}
+			return c.JSON(http.StatusCreated, c.Body())
+		}}
+		wantRoutedAgainOnce(t, a, fiberFramework.start(t, a), m)
+	}
+}
+
+func TestFibersFieldsAreReadAsFiberReadsThem(t *testing.T) {
+	zipped := func(text string) string { return string(fasthttp.AppendGzipBytes(nil, []byte(text))) }
+	for name, with := range map[string]func(note, rest string) request{
+		"a form": func(note, rest string) request {
+			return request{body: "note=" + note + "&" + rest, header: header{"Content-Type": typeForm}}
+		},
+		"a query": func(note, rest string) request {
+			return request{path: "/orders?note=" + strings.ReplaceAll(note, " ", ";") + "&" + rest}
+		},
+		"gzip": func(note, rest string) request {
+			return request{body: zipped(`{"note":"` + note + `","` + rest + `":0}`), header: header{"Content-Type": "application/json", "Content-Encoding": "gzip"}}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := fiberFramework.start(t, &app{modes: []mode{lock(deduphttp.Fields("note"))}, handle: created})
+			c.send(with("50% off", "a")).want(t, http.StatusCreated)
+			c.send(with("50% off", "b")).want(t, http.StatusConflict)
+			c.send(with("60% off", "a")).want(t, http.StatusCreated)
+
+			c = fiberFramework.start(t, &app{modes: []mode{idempotency(deduphttp.CompareFields("note"))}, handle: created})
+			c.send(with("50% off", "a")).want(t, http.StatusCreated)
+			c.send(with("50% off", "b")).want(t, http.StatusCreated)
+			c.send(with("60% off", "a")).want(t, http.StatusUnprocessableEntity)
+		})
+	}
+	bomb := request{body: zipped(`{"note":"` + strings.Repeat("x", 1000) + `"}`), header: header{"Content-Encoding": "gzip"}}
+	a := &app{modes: []mode{lock(deduphttp.Fields("note"), deduphttp.MaxBody(100))}, handle: created}
+	fiberFramework.start(t, a).send(bomb).want(t, http.StatusBadRequest)
 }
 
 func TestFibersReplayReplacesAnOuterHeaderInAnyCase(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"strings"
 	"testing"
 	"time"
@@ -167,4 +168,65 @@ func TestGinsStreamIsNotCutByADeadline(t *testing.T) {
 			return c.Writer.Size() < chunks
 		})
 	}).post().wantBody(t, strings.Repeat("x", chunks))
+}
+
+// wantRoutedAgainOnce takes an app whose handler routes /old to /new, which answers 201 with the request's body.
+func wantRoutedAgainOnce(t *testing.T, a *app, c *client, m mode) {
+	t.Helper()
+	r := c.withToken()
+	r.path, r.body = "/old", "tea"
+	c.send(r).want(t, http.StatusCreated).wantBody(t, `"tea"`)
+	if second := c.send(r); m.kind == kindIdempotency || m.kind == kindWebhook {
+		second.want(t, http.StatusCreated).wantBody(t, `"tea"`)
+	} else {
+		second.want(t, http.StatusConflict)
+	}
+	a.wantRuns(t, 2) // once on each route
+}
+
+func TestGinsHandleContextIsNoDuplicate(t *testing.T) {
+	for name, rewrite := range map[string]func(*http.Request){
+		"in place":  func(r *http.Request) { r.URL.Path = "/new" },
+		"a new URL": func(r *http.Request) { r.URL = &url.URL{Path: "/new"} },
+	} {
+		t.Run(name, func(t *testing.T) {
+			for _, modes := range [][]mode{{idempotency()}, {lock()}, {form()}, {webhook(call.User)}, {idempotency(), lock()}} {
+				a := &app{modes: modes}
+				a.handle = func(c call) error {
+					body := c.Body()
+					if g := ginOf(c); g.Request.URL.Path == "/old" {
+						rewrite(g.Request)
+						c.(ginCall).router.HandleContext(g)
+						return nil
+					}
+					return c.JSON(http.StatusCreated, body)
+				}
+				wantRoutedAgainOnce(t, a, ginFramework.start(t, a), modes[0])
+			}
+		})
+	}
+}
+
+func TestGinsHandleContextToARouteWithoutAMode(t *testing.T) {
+	for name, tt := range map[string]struct {
+		handle       gin.HandlerFunc
+		first, retry int
+	}{
+		"a body that passes the mode by": {func(c *gin.Context) { c.String(http.StatusCreated, "tea") }, http.StatusCreated, http.StatusGone},
+		"a status":                       {func(c *gin.Context) { c.Status(http.StatusAccepted) }, http.StatusAccepted, http.StatusAccepted},
+		"a failure":                      {func(c *gin.Context) { c.String(http.StatusBadGateway, "down") }, http.StatusBadGateway, http.StatusBadGateway},
+	} {
+		t.Run(name, func(t *testing.T) {
+			router := gin.New()
+			router.POST("/new", tt.handle)
+			c := startGinChain(t, router, ginIdempotency(t), func(c *gin.Context) {
+				c.Request.URL.Path = "/new"
+				router.HandleContext(c)
+			})
+			c.post().want(t, tt.first)
+			if retry := c.post().want(t, tt.retry); retry.isReplay() != (tt.retry == http.StatusAccepted) {
+				t.Errorf("the retry got %v", retry)
+			}
+		})
+	}
 }

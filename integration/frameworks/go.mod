@@ -15,6 +15,7 @@ require (
 	github.com/dedup/dedup/middleware/dedupecho4 v0.0.0
 	github.com/dedup/dedup/middleware/dedupfiber v0.0.0
 	github.com/dedup/dedup/middleware/dedupgin v0.0.0
+	github.com/valyala/fasthttp v1.78.0
 )
 
 require (
@@ -51,7 +52,6 @@ require (
 	github.com/twitchyliquid64/golang-asm v0.15.1 // indirect
 	github.com/ugorji/go/codec v1.3.1 // indirect
 	github.com/valyala/bytebufferpool v1.0.0 // indirect
-	github.com/valyala/fasthttp v1.78.0 // indirect
 	github.com/valyala/fasttemplate v1.2.2 // indirect
 	go.mongodb.org/mongo-driver/v2 v2.5.0 // indirect
 	golang.org/x/arch v0.22.0 // indirect

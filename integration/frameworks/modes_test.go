@@ -169,6 +169,35 @@ func TestRequestsThatNeedNoKeyPassThrough(t *testing.T) {
 	})
 }
 
+func TestARequestWithoutAKeyIsAsWithoutAMode(t *testing.T) {
+	inHeader := deduphttp.KeyFrom(func(r *http.Request) string { return r.Header.Get("Request-Key") })
+	onEach(t, all, func(t *testing.T, f framework) {
+		for _, o := range outcomes {
+			t.Run(o.name, func(t *testing.T) {
+				r := request{body: receipt, header: header{"X-User": ""}}
+				handle := func(c call) error {
+					c.SetHeader("X-Body", c.Body())
+					return o.handle(c)
+				}
+				a := &app{modes: []mode{idempotency(deduphttp.OptionalKey(), inHeader, deduphttp.MaxBody(8))}, handle: handle}
+				f.start(t, a).send(r).wantSame(t, "the answer", f.start(t, &app{handle: handle}).send(r))
+			})
+		}
+	})
+}
+
+func TestTheLogHasTheRoutesPattern(t *testing.T) {
+	onEach(t, []framework{ginFramework, echo4Framework, echo5Framework, fiberFramework}, func(t *testing.T, f framework) {
+		patterns := make(chan string, 1)
+		note := deduphttp.OnRefusal(func(_ http.ResponseWriter, r *http.Request, _ *deduphttp.Problem) { patterns <- r.Pattern })
+		f.start(t, &app{modes: []mode{idempotency(note)}}).send(request{path: "/s3cret", header: header{"X-User": ""}})
+		// Fiber knows only the route of the middleware itself.
+		if pattern := <-patterns; pattern != "/:name" && (f.name != "Fiber" || pattern != "/") {
+			t.Errorf("the pattern is %q", pattern)
+		}
+	})
+}
+
 func TestARetryResumesTheSteps(t *testing.T) {
 	onEach(t, all, func(t *testing.T, f framework) {
 		a := &app{modes: []mode{idempotency(deduphttp.Resumable())}}

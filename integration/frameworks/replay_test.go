@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/middleware/deduphttp"
@@ -16,6 +17,9 @@ import (
 var receipt = strings.Repeat("tea ", 100)
 
 func created(c call) error { return c.JSON(http.StatusCreated, receipt) }
+
+// aPanic is the one failure after which Idempotency keeps its key.
+const aPanic = "a panic"
 
 // outcomes holds the ways in which a handler ends. Each is final or a failure in every mode,
 // but for a 4xx that the handler writes: Idempotency keeps that, and the others count it as failed.
@@ -52,7 +56,7 @@ var outcomes = []struct {
 		return failure(http.StatusPaymentRequired)
 	}},
 	{"JSON that does not encode", 500, false, func(c call) error { return c.JSON(http.StatusCreated, func() {}) }},
-	{"a panic", 500, false, func(call) error { panic("bug") }},
+	{aPanic, 500, false, func(call) error { panic("bug") }},
 	{"Discard", 201, false, func(c call) error {
 		c.Discard()
 		return created(c)
@@ -72,7 +76,15 @@ func TestAReplayIsWhatTheFirstClientGotOrTheKeyIsFreed(t *testing.T) {
 						a := &app{modes: modes, handle: o.handle}
 						c := f.start(t, a)
 						first, second := c.send(r), c.send(r)
-						first.wantSame(t, name+", the first answer", unprotected)
+						first.wantSame(t, name+", the first answer", unprotected, "Dedup-Ran")
+						if saysRan := first.header.Get("Dedup-Ran") == "true"; o.kept && saysRan || o.status >= 500 && !saysRan {
+							t.Errorf("%s, the first answer is %v", name, first)
+						}
+						if o.name == aPanic {
+							second.wantRefusal(t, deduphttp.ProblemNoResponse, http.StatusGone)
+							a.wantRuns(t, 1)
+							continue
+						}
 						second.wantSame(t, name+", the second answer", first, perRequest...)
 
 						runs := int32(2)
@@ -90,7 +102,7 @@ func TestAReplayIsWhatTheFirstClientGotOrTheKeyIsFreed(t *testing.T) {
 	})
 }
 
-func TestAReplayHasItsOwnOuterHeadersAndNoCookieOfTheHandler(t *testing.T) {
+func TestAReplayHasItsOwnOuterHeadersAndTheHandlersCookie(t *testing.T) {
 	onEach(t, all, func(t *testing.T, f framework) {
 		c := f.start(t, &app{modes: []mode{idempotency()}, handle: func(c call) error {
 			c.SetCookie("session", "secret")
@@ -100,7 +112,8 @@ func TestAReplayHasItsOwnOuterHeadersAndNoCookieOfTheHandler(t *testing.T) {
 		c.post()
 		replay := c.post()
 		cookies := replay.header.Values("Set-Cookie")
-		if len(cookies) != 1 || !strings.HasPrefix(cookies[0], "visit=2") ||
+		slices.Sort(cookies)
+		if len(cookies) != 2 || !strings.HasPrefix(cookies[0], "session=secret") || !strings.HasPrefix(cookies[1], "visit=2") ||
 			!slices.Equal(replay.header.Values("X-Request-Id"), []string{"2"}) ||
 			!slices.Equal(replay.header.Values("Cache-Control"), []string{"private"}) {
 			t.Errorf("the replay is %v", replay)
@@ -165,6 +178,35 @@ func TestACancelledHandlerThatWritesNothingHasNotSucceeded(t *testing.T) {
 			return nil
 		}
 		f.start(t, a).post().wantRefusal(t, deduphttp.ProblemInterrupted, http.StatusServiceUnavailable)
+	})
+}
+
+func TestAnErrorOnceTheContextHasEndedKeepsTheKey(t *testing.T) {
+	onEach(t, adapted, func(t *testing.T, f framework) {
+		a := &app{modes: []mode{idempotency(quiet)}}
+		a.handle = func(c call) error {
+			a.fixture.LoseLease(c.Context())
+			return c.Context().Err()
+		}
+		c := f.start(t, a)
+		c.post().want(t, http.StatusInternalServerError)
+		c.post().wantRefusal(t, deduphttp.ProblemNoResponse, http.StatusGone)
+	})
+}
+
+// Each framework's middleware for timeouts does so.
+func TestAnErrorAfterADeadlineFromInsideTheModeKeepsTheKey(t *testing.T) {
+	onEach(t, adapted, func(t *testing.T, f framework) {
+		for timeout, retry := range map[time.Duration]int{0: http.StatusGone, time.Hour: http.StatusBadGateway} {
+			c := f.start(t, &app{modes: []mode{idempotency()}, handle: func(c call) error {
+				ctx, cancel := context.WithTimeout(c.Context(), timeout)
+				defer cancel()
+				c.(interface{ SetContext(context.Context) }).SetContext(ctx)
+				return failure(http.StatusBadGateway)
+			}})
+			c.post().want(t, http.StatusBadGateway)
+			c.post().want(t, retry)
+		}
 	})
 }
 

@@ -2,7 +2,7 @@
 // It is for Echo 5. For Echo 4, use dedupecho4, which has the same API.
 //
 // It cannot make a handler's effect happen exactly once. If the process dies after
-// the effect, or the handler fails after it, a retry runs the handler again.
+// the effect, or the handler reports a failure after it, a retry runs the handler again.
 //
 // The modes, options, refusals and stored keys are those of [deduphttp]. What Echo adds is this:
 //

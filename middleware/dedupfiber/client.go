@@ -16,7 +16,8 @@ type client struct {
 	header  http.Header // deduphttp's copy of Fiber's headers
 	agreed  http.Header // that copy, when the two were last the same
 	started bool
-	muted   bool // what is written stands in Fiber's response already, or is not meant for it
+
+	hasResponse bool // what is written stands in Fiber's response already
 }
 
 func newClient(ctx fiber.Ctx) *client {
@@ -28,7 +29,7 @@ func newClient(ctx fiber.Ctx) *client {
 func (c *client) Header() http.Header { return c.header }
 
 func (c *client) WriteHeader(status int) {
-	if c.muted || c.started {
+	if c.hasResponse || c.started {
 		return
 	}
 	c.started = true
@@ -38,7 +39,7 @@ func (c *client) WriteHeader(status int) {
 }
 
 func (c *client) Write(p []byte) (int, error) {
-	if c.muted {
+	if c.hasResponse {
 		return len(p), nil
 	}
 	c.WriteHeader(http.StatusOK)

@@ -1,7 +1,7 @@
 // Package dedupfiber keeps a repeated request from running its Fiber handler again. It is for Fiber 3.
 //
 // It cannot make a handler's effect happen exactly once. If the process dies after
-// the effect, or the handler fails after it, a retry runs the handler again.
+// the effect, or the handler reports a failure after it, a retry runs the handler again.
 //
 // The modes, options, refusals and stored keys are those of [deduphttp]. What Fiber adds is this:
 //

@@ -38,8 +38,8 @@ func Webhook(g *dedup.Guard, source string, id func(fiber.Ctx) string, opts ...d
 // Discard says that the request has failed, whatever its status, so that a retry
 // runs the handler again. Call it from the handler. See [deduphttp.Discard].
 func Discard(c fiber.Ctx) {
-	for _, r := range protectedRequests(c) {
-		deduphttp.Discard(r)
+	for _, o := range outcomesOf(c) {
+		o.Discard()
 	}
 }
 

@@ -1,25 +1,24 @@
 package dedupfiber
 
 import (
-	"bytes"
 	"context"
-	"io"
 	"net/http"
 	"net/url"
 	"strings"
 
 	"github.com/gofiber/fiber/v3"
-	"github.com/valyala/fasthttp"
+
+	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 type contextKey struct{}
 
-// protectedKey finds the requests that the modes have let through, for [Discard]. They are in Locals, since
+// outcomesKey finds the outcomes of the modes that the request has passed, for [Discard]. They are in Locals, since
 // middleware may replace the context, and a request that a handler makes in process may inherit it.
-type protectedKey struct{}
+type outcomesKey struct{}
 
-func protectedRequests(c fiber.Ctx) []*http.Request {
-	return fiber.Locals[[]*http.Request](c, protectedKey{})
+func outcomesOf(c fiber.Ctx) []*outcome.Outcome {
+	return fiber.Locals[[]*outcome.Outcome](c, outcomesKey{})
 }
 
 // requestOf returns the request for deduphttp, without its body. It carries c, for [onRequest] to find.
@@ -30,6 +29,7 @@ func requestOf(c fiber.Ctx) *http.Request {
 	r := &http.Request{
 		Method:     strings.Clone(c.Method()),
 		RequestURI: strings.Clone(c.OriginalURL()),
+		Pattern:    c.Route().Path,
 		Proto:      string(c.Request().Header.Protocol()),
 		Host:       string(c.Request().Host()),
 		RemoteAddr: c.RequestCtx().RemoteAddr().String(),
@@ -60,51 +60,3 @@ func onRequest(f func(fiber.Ctx) string) func(*http.Request) string {
 		return strings.Clone(f(r.Context().Value(contextKey{}).(fiber.Ctx)))
 	}
 }
-
-// attachBody gives r the body as it was sent, and leaves it in c for the handler.
-func attachBody(c fiber.Ctx, r *http.Request) {
-	request := c.Request()
-	if !request.IsBodyStream() {
-		// If the server has parsed a multipart form, this encodes it again, at another length.
-		setBody(r, request.Body())
-		return
-	}
-
-	// With StreamRequestBody the server enforces no limit, and Body would return an error as its text.
-	declared, limit := request.Header.ContentLength(), int64(c.App().Config().BodyLimit)
-	body, err := io.ReadAll(http.MaxBytesReader(nil, io.NopCloser(request.BodyStream()), limit))
-	switch {
-	case err != nil:
-		r.Body = io.NopCloser(failingReader{err})
-	case len(body) == 0 && c.IsMultipart():
-		attachParsedForm(c, r)
-	default:
-		request.SetBodyStream(bytes.NewReader(body), len(body))
-		setBody(r, body)
-		// By this, deduphttp notices a body that outer middleware has taken from the stream.
-		r.ContentLength = max(r.ContentLength, int64(declared))
-	}
-}
-
-// attachParsedForm is for a multipart form that outer middleware has read from the stream.
-func attachParsedForm(c fiber.Ctx, r *http.Request) {
-	var body bytes.Buffer
-	form, err := c.MultipartForm()
-	if err == nil {
-		err = fasthttp.WriteMultipartForm(&body, form, string(c.Request().Header.MultipartFormBoundary()))
-	}
-	if err != nil {
-		r.Body = io.NopCloser(failingReader{err})
-		return
-	}
-	setBody(r, body.Bytes())
-}
-
-func setBody(r *http.Request, body []byte) {
-	r.Body, r.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
-}
-
-// A failingReader leaves it to deduphttp to refuse the request, in the way that its options say.
-type failingReader struct{ err error }
-
-func (f failingReader) Read([]byte) (int, error) { return 0, f.err }

@@ -4,6 +4,9 @@ import (
 	"net/http"
 
 	"github.com/gofiber/fiber/v3"
+
+	"github.com/dedup/dedup/middleware/internal/outcome"
+	"github.com/dedup/dedup/middleware/internal/parser"
 )
 
 // A mode is one of deduphttp's middlewares.
@@ -16,7 +19,7 @@ func adapt(protect mode) fiber.Handler {
 // serve runs the rest of c's chain inside a mode. Fiber sends nothing until the chain has
 // returned, so the handlers write to c as always, and deduphttp is shown the result afterwards.
 func serve(c fiber.Ctx, protect mode) (err error) {
-	if isSafe(c.Method()) {
+	if outcome.IsSafe(c.Method()) {
 		return c.Next()
 	}
 	outerCtx, out := c.Context(), newClient(c)
@@ -31,25 +34,29 @@ func serve(c fiber.Ctx, protect mode) (err error) {
 
 	r := requestOf(c)
 	attachBody(c, r)
+	r = r.WithContext(parser.With(r.Context(), fiberParser{c}))
 	protect(http.HandlerFunc(func(watched http.ResponseWriter, r *http.Request) {
+		if watched == http.ResponseWriter(out) { // the mode lets this request pass
+			err = c.Next()
+			return
+		}
+		reports := outcome.Of(r)
 		out.storeHeader()
 		c.SetContext(r.Context())
-		c.Locals(protectedKey{}, append(protectedRequests(c), r))
+		c.Locals(outcomesKey{}, append(outcomesOf(c), reports))
 		err = c.Next()
-		if !isAbandoned() {
+		if isAbandoned() {
+			reports.Cancel(err)
+		} else {
+			reports.CheckDeadline(c.Context())
 			out.loadHeader()
 		}
 		if err != nil {
 			// What the client gets is up to the error handler, which runs too late for us to see it.
-			out.reportFailure(watched)
+			reports.Fail()
 			return
 		}
-		err = out.reportResponse(r.Context(), watched)
+		err = out.showResponse(r.Context(), watched, reports)
 	})).ServeHTTP(out, r)
 	return err
-}
-
-// isSafe reports whether deduphttp would pass the request through. Its body and its response are then left as they are.
-func isSafe(method string) bool {
-	return method == http.MethodGet || method == http.MethodHead || method == http.MethodOptions || method == http.MethodTrace
 }

@@ -1,7 +1,7 @@
 // Package dedupgin keeps a repeated request from running its Gin handler again.
 //
 // It cannot make a handler's effect happen exactly once. If the process dies after
-// the effect, or the handler fails after it, a retry runs the handler again.
+// the effect, or the handler reports a failure after it, a retry runs the handler again.
 //
 // The modes, options, refusals and stored keys are those of [deduphttp]. What Gin adds is this:
 //

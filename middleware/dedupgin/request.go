@@ -14,7 +14,9 @@ type contextKey struct{}
 
 // requestOf returns the request for deduphttp. It carries c, for [onRequest] to find.
 func requestOf(c *gin.Context) *http.Request {
-	return c.Request.WithContext(context.WithValue(c.Request.Context(), contextKey{}, c))
+	r := c.Request.WithContext(context.WithValue(c.Request.Context(), contextKey{}, c))
+	r.Pattern = c.FullPath() // for the log
+	return r
 }
 
 // onRequest turns a user's function of Gin's context into the one that deduphttp calls.

@@ -6,7 +6,7 @@ import (
 
 	"github.com/gin-gonic/gin"
 
-	"github.com/dedup/dedup/middleware/deduphttp"
+	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 // A mode is one of deduphttp's middlewares.
@@ -20,65 +20,65 @@ func adapt(protect mode) gin.HandlerFunc {
 //
 //	handler → handlerWriter → deduphttp → client → outer middleware
 func serve(c *gin.Context, protect mode) {
-	if isSafe(c.Request.Method) {
+	if outcome.IsSafe(c.Request.Method) {
 		return // Gin goes on with the chain
 	}
-	outer, request, finished := c.Writer, c.Request, false
+	leave := rejoin(c)
+	defer leave()
+	request, finished := c.Request, false
+	out := &client{ResponseWriter: c.Writer}
 	defer func() {
-		c.Writer, c.Request = outer, request
+		c.Writer, c.Request = out.ResponseWriter, request
 		// After a refusal, a replay or a recovered panic, Gin would run the remaining handlers unprotected.
 		if !finished {
 			c.Abort()
 		}
 	}()
 
-	r, out := requestOf(c), &client{ResponseWriter: outer}
+	var failed *handlerWriter
+	r := requestOf(c)
 	restoreBody(c, r)
 	protect(http.HandlerFunc(func(watched http.ResponseWriter, r *http.Request) {
+		if watched == http.ResponseWriter(out) { // the mode lets this request pass
+			c.Request = r
+			c.Next()
+			finished = true
+			return
+		}
 		// A deadline does not end c.Stream without a mode either, and here the fragment would be stored.
 		stream, endStream := context.WithCancel(context.WithoutCancel(r.Context()))
 		defer endStream()
-		w := &handlerWriter{ResponseWriter: outer, watched: watched, stream: stream, endStream: endStream}
-		c.Writer, c.Request = w, r
-		earlierErrors := len(c.Errors)
+		reports := outcome.Of(r)
+		w := &handlerWriter{client: out, watched: watched, stream: stream, endStream: endStream}
+		c.Writer = w
+		c.Request = markRouted(c, r, w, reports)
+		earlierError := c.Errors.Last()
 		c.Next()
 		finished = true
 
-		if len(c.Errors) > earlierErrors && !w.hasAnswered() {
+		reports.CheckDeadline(c.Request.Context())
+		hasNewError := len(c.Errors) > 0 && c.Errors.Last() != earlierError
+		switch {
+		case hasNewError && !w.hasAnswered():
 			// What the client gets is up to outer middleware, which runs too late for us to see it.
-			out.reportFailure(watched)
-			w.sendStatus(outer)
-			return
+			reports.Fail()
+			failed = w
+		case !w.started && (c.Writer.Size() > 0 || out.Size() > 0):
+			// The body has passed us by, as after HandleContext for a route without a mode.
+			reports.LoseBody()
+			watched.WriteHeader(c.Writer.Status())
+		default:
+			w.sendStatus(watched)
 		}
-		w.sendStatus(watched)
 	})).ServeHTTP(out, r)
-}
 
-// isSafe reports whether deduphttp would pass the request through. Its handler then keeps Gin's own writer.
-func isSafe(method string) bool {
-	return method == http.MethodGet || method == http.MethodHead || method == http.MethodOptions || method == http.MethodTrace
-}
-
-// A client is the writer that deduphttp answers to.
-type client struct {
-	gin.ResponseWriter
-	muted bool
-}
-
-func (c *client) WriteHeader(status int) {
-	if !c.muted {
-		c.ResponseWriter.WriteHeader(status)
+	// This may send the headers, so it waits until the mode has added those of a failure.
+	if failed != nil {
+		failed.sendStatus(out)
 	}
 }
 
-func (c *client) Unwrap() http.ResponseWriter { return c.ResponseWriter }
+// A client is the writer that deduphttp answers to.
+type client struct{ gin.ResponseWriter }
 
-// reportFailure tells deduphttp, and not the client, that the handler has run and left no response.
-// That is what "interrupted" means to it. Unlike Discard, it honours KeepServerErrors.
-func (c *client) reportFailure(watched http.ResponseWriter) {
-	const refusalHeader = "Dedup-Refusal"
-	c.muted = true
-	watched.Header().Set(refusalHeader, string(deduphttp.ProblemInterrupted))
-	watched.WriteHeader(http.StatusInternalServerError)
-	watched.Header().Del(refusalHeader)
-}
+func (c *client) Unwrap() http.ResponseWriter { return c.ResponseWriter }

@@ -6,8 +6,6 @@ import (
 	"context"
 	"net"
 	"net/http"
-
-	"github.com/gin-gonic/gin"
 )
 
 // A handlerWriter is c.Writer for the protected handlers.
@@ -15,8 +13,8 @@ import (
 // Like Gin's own, it lets the status change until something is written. It holds the status back even
 // after WriteHeaderNow, because c.AbortWithError calls that first and only then reports its error.
 type handlerWriter struct {
-	gin.ResponseWriter                     // that of outer middleware
-	watched            http.ResponseWriter // deduphttp's, which leads there
+	*client                     // leads to outer middleware
+	watched http.ResponseWriter // deduphttp's, which leads to the client
 
 	status  int  // 0 until a handler sets one
 	fixed   bool // by WriteHeaderNow

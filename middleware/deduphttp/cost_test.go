@@ -47,6 +47,7 @@ func TestJSONTakesAtMostTwentyTimesItsSize(t *testing.T) {
 		"escapes":         repeated("[", `"\n"`, "]"),
 		"lost escapes":    repeated("[", `"\ud800"`, "]"),
 		"one string":      `"` + strings.Repeat(`\n`, count) + `"`,
+		"twins":           repeated("{", `"a":0,"A":1`, "}"),
 		"many names":      `0,` + names.String() + `"\n":0`,
 	} {
 		body := `{"id":` + value + "}"

@@ -32,11 +32,20 @@ func (p *payload) digest() ([]byte, error) {
 			}
 		}
 	case bodyJSON:
-		return sum(p.appendMediaType(data), canonicalJSON(p.body)), nil
+		return sum(p.appendMediaType(data), p.canonicalJSON(p.body)), nil
 	case bodyOpaque:
 		data = p.appendOpaque(p.appendMediaType(data))
 	}
 	return sum(data), nil
+}
+
+// canonicalJSON takes the body, or a value in it.
+func (p *payload) canonicalJSON(text []byte) []byte {
+	e := newJSONEncoder(text)
+	e.ignoresTwins = p.ignoresTwins
+	e.encode(text)
+	p.hasTwins = p.hasTwins || e.hasTwins
+	return e.data
 }
 
 // withHeaders returns digest itself if there are no names.

@@ -1,7 +1,7 @@
 // Package deduphttp keeps a repeated HTTP request from running its handler again.
 //
 // It cannot make a handler's effect happen exactly once. If the process dies after
-// the effect, or the handler fails after it, a retry runs the handler again.
+// the effect, or the handler answers with a failure after it, a retry runs the handler again.
 //
 // There are four modes, each a plain func(http.Handler) http.Handler:
 //
@@ -10,8 +10,8 @@
 //   - [Idempotency] gives each retry with the same Idempotency-Key the first response.
 //   - [Webhook] handles each event of a sender once, by its id.
 //
-// In all of them, GET, HEAD, OPTIONS and TRACE pass through. Other requests are read
-// in full before anything is claimed, and the handler gets the same bytes. A client
+// In all of them, GET, HEAD, OPTIONS, TRACE and QUERY pass through. Other requests are
+// read in full before anything is claimed, and the handler gets the same bytes. A client
 // that hangs up does not cancel the handler, though a deadline from outer middleware
 // does. A refusal is a [Problem].
 //

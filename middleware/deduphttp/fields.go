@@ -29,7 +29,7 @@ func (p *payload) field(name string) ([]byte, error) {
 	if p.kind == bodyJSON {
 		var member []byte
 		if member, err = findMember(p.body, name); member != nil {
-			inBody, agree = canonicalJSON(member), spellsValues(query, member)
+			inBody, agree = p.canonicalJSON(member), spellsValues(query, member)
 		}
 	}
 	switch {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/record"
 )
 
 // A token goes in this header or in this form field.
@@ -105,7 +106,12 @@ func (f *Form) handle(w http.ResponseWriter, req *request, next http.Handler) er
 	if err != nil {
 		return err
 	}
-	switch err := f.guard.Consume(req.ctx, f.subject(req.caller), token); {
+	subject := f.subject(req.caller)
+	if err := req.claims(record.KindToken, dedup.Key(subject, token)); err != nil {
+		return err
+	}
+	err = f.guard.Consume(req.ctx, subject, token)
+	switch {
 	case errors.Is(err, dedup.ErrDuplicate):
 		return newProblem(ProblemUsedToken)
 	case errors.Is(err, dedup.ErrInvalidToken):
@@ -119,11 +125,10 @@ func (f *Form) handle(w http.ResponseWriter, req *request, next http.Handler) er
 	}
 	out := &watcher{client: w}
 	out.beforeHeader = func() {
-		if out.failed() {
+		if out.showsFailure() {
 			f.handOutNext(w.Header(), req)
 		}
 	}
-	defer out.commit(http.StatusInternalServerError) // after a panic, for outer middleware that answers
 	f.serve(req.ctx, out, req, next)
 	return nil
 }

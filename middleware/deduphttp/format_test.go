@@ -125,3 +125,28 @@ func TestOrdinaryRequestsKeepTheirDigest(t *testing.T) {
 		wantDigest(contentType, "\x00\x00j\x10application/json\x00{"+hash("s\x01as\x02é"), post("/pay", `{"a":"é"}`, "Content-Type", contentType))
 	}
 }
+
+func TestNamesThatDifferInCaseCountInTheirOrder(t *testing.T) {
+	withKeys(t, func(s *site) {
+		send := func(key, body, want string) {
+			s.Helper()
+			s.want(post("/pay", body, "Idempotency-Key", key, "Content-Type", typeJSON), want)
+		}
+		plant := func(key, object string) {
+			digest := hash("\x00\x00j\x10application/json\x00{" + hash(object))
+			_, err := dedup.Do(s.Context(), s.g, dedup.Key("http", "ann", "POST", "/pay", key),
+				func(context.Context) ([]byte, error) { return []byte(goldenResponse), nil }, dedup.Fingerprint([]byte(digest)))
+			must(s, err)
+		}
+		const lower, upper = "s\x01a#\x031e0", "s\x01A#\x032e0"
+		plant("in order", "c"+lower+upper)
+		send("in order", `{"a":1,"A":2}`, "201 replayed paid")
+		send("in order", `{"A":2,"a":1}`, "422 mismatch")
+
+		plant("sorted", upper+lower)
+		send("sorted", `{"a":1,"A":2}`, "201 replayed paid")
+
+		send("new", `{"A":2,"a":1}`, "200 run 1")
+		send("new", `{"a":1,"A":2}`, "422 mismatch")
+	})
+}

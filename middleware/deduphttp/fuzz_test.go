@@ -41,7 +41,7 @@ func FuzzDigest(f *testing.F) {
 
 // A stored response is refused, or can be replayed and stored again.
 func FuzzResponse(f *testing.F) {
-	golden := (&response{http.StatusCreated, []headerChange{{opClear, "A", ""}, {opAdd, "A", "\n"}}, []byte("\nbody")}).encode()
+	golden := (&response{status: http.StatusCreated, header: []headerChange{{opClear, "A", ""}, {opAdd, "A", "\n"}}, body: []byte("\nbody")}).encode()
 	for _, seed := range [][]byte{golden, golden[:6], {1, 0, 99, '\n'}, {1, 0, 200, '+', 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 1}, nil} {
 		f.Add(seed)
 	}

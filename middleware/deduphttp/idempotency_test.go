@@ -81,7 +81,7 @@ func TestWhileTheFirstIsRunning(t *testing.T) {
 func TestWhichStatusesAreKept(t *testing.T) {
 	for code, kept := range map[int][2]bool{
 		201: {true, true}, 204: {true, true}, 303: {true, true}, 400: {true, true}, 409: {true, true}, 499: {true, true},
-		408: {}, 425: {}, 429: {}, 500: {false, true}, 503: {false, true},
+		401: {}, 408: {}, 425: {}, 429: {}, 500: {false, true}, 503: {false, true},
 	} {
 		for i, opts := range [][]deduphttp.IdempotencyOption{nil, {deduphttp.KeepServerErrors()}} {
 			withKeys(t, func(s *site) {
@@ -140,7 +140,7 @@ func TestReplayHasTheHandlersHeadersOnly(t *testing.T) {
 		}
 		want := http.Header{
 			"Request-Id": {"second"}, "Vary": {"second", "Accept"}, "Cache-Control": {"private"}, "Frame-Options": nil, "Late": {"outer"},
-			"Link": {"a", "b"}, "Odd": {"\xff"}, "Idempotent-Replayed": {"true"},
+			"Link": {"a", "b"}, "Odd": {"\xff"}, "Set-Cookie": {"session=1"}, "set-cookie": {"session=2"}, "Idempotent-Replayed": {"true"},
 		}
 		if !reflect.DeepEqual(replay, want) {
 			s.Errorf("replayed %q,\nwant %q", replay, want)

@@ -15,7 +15,14 @@ type idempotencyOption func(*idempotency)
 
 func (o idempotencyOption) applyIdempotency(i *idempotency) { o(i) }
 
-// OptionalKey lets a request without a key through, unchecked.
+// AnyHost is for a service that has several names, where a retry or a redelivery may come to another than the first did.
+// By default two names are two services or tenants, and a request to one never gets the response of the other.
+func AnyHost() IdempotencyOption {
+	return idempotencyOption(func(i *idempotency) { i.anyHost = true })
+}
+
+// OptionalKey lets a request without a key through untouched, whatever its caller and its size.
+// Only if [KeyFrom] reads the body does [MaxBody] limit how far it may look.
 func OptionalKey() IdempotencyOption {
 	return idempotencyOption(func(i *idempotency) { i.optionalKey = true })
 }
@@ -44,14 +51,14 @@ func RetryAfter(d time.Duration) IdempotencyOption {
 // retention, which is 24 h unless set.
 func Retention(d time.Duration) IdempotencyOption {
 	requirePositive("Retention", d)
-	return idempotencyOption(func(i *idempotency) { i.retention = dedup.Retention(d) })
+	return idempotencyOption(func(i *idempotency) { i.retention = d })
 }
 
 // Keep decides which responses are stored and replayed, in place of the rule by status. Any other
 // frees its key for a retry. final gets the handler's status and headers, and must not change them.
 //
-// A panic and a handler that was cancelled and did not answer free the key, whatever final says. So does a 5xx
-// under [Resumable], and all but a 2xx in a [Webhook]. For a failure that only the body shows, see [Discard].
+// final is not asked about a panic, or a handler that was cancelled and did not answer. A 5xx under [Resumable]
+// frees the key whatever it says, and so does all but a 2xx in a [Webhook]. For a failure that only the body shows, see [Discard].
 func Keep(final func(status int, header http.Header) bool) IdempotencyOption {
 	require(final != nil, "the function of Keep is nil")
 	return idempotencyOption(func(i *idempotency) { i.keep = final })
@@ -68,14 +75,12 @@ func CompareFields(names ...string) IdempotencyOption {
 }
 
 // KeepServerErrors replays a 5xx too, for a handler that may fail after its effect.
-// The duplicates of a handler that was cancelled and did not answer get a 410.
-// A panic still frees the key, unless middleware inside this one turns it into a 500.
 func KeepServerErrors() IdempotencyOption {
 	return idempotencyOption(func(i *idempotency) { i.keepServerErrors = true })
 }
 
 // Resumable lets the handler use [dedup.Step], so that a client's retry goes on where a 5xx, a
-// panic or a crash has left off. Answer a step's error with a 5xx unless it is [dedup.Final].
+// panic, a cancellation or a crash has left off. Answer a step's error with a 5xx unless it is [dedup.Final].
 //
 // Once the handler has called Step or [dedup.StepKey], or has crashed, the key stays tied to that
 // query and body, and others get a 422. It does not go with [OptionalKey] or [KeepServerErrors].

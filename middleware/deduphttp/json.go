@@ -16,6 +16,11 @@ import (
 // all that is not UTF-8 into U+FFFD, so different requests would become the same.
 func canonicalJSON(text []byte) []byte {
 	e := newJSONEncoder(text)
+	e.encode(text)
+	return e.data
+}
+
+func (e *jsonEncoder) encode(text []byte) {
 	previous := 0 // where the previous token starts in e.data
 	for token := range tokens(text) {
 		start := len(e.data)
@@ -36,7 +41,6 @@ func canonicalJSON(text []byte) []byte {
 		}
 		previous = start
 	}
-	return e.data
 }
 
 // A jsonEncoder holds the output so far, and what a recursive one would have on its stack.
@@ -45,6 +49,12 @@ type jsonEncoder struct {
 	members []member // of all objects that are open, the outermost first
 	objects []int    // for each open object, the index of its first member
 	hash    hash.Hash
+
+	// Twins are members of one object whose names differ only in case, and whose values differ.
+	// encoding/json fills a struct's field from the last of them, so their order counts.
+	hasTwins     bool
+	ignoresTwins bool     // as the digests of format version 1 do
+	foldedNames  []uint64 // scratch space for mayHaveTwins
 }
 
 // A member says where its name and its value stand in the encoder's data.
@@ -88,11 +98,21 @@ func (e *jsonEncoder) closeObject() {
 	for i := range slices.Backward(members) {
 		members[i].end, start = start, members[i].name
 	}
-	// Of two members with one name, the order decides which a handler gets.
-	slices.SortFunc(members, func(a, b member) int {
-		return cmp.Or(bytes.Compare(e.data[a.name:a.value], e.data[b.name:b.value]), a.name-b.name)
-	})
 	e.hash.Reset()
+	hasTwins := false
+	if !e.ignoresTwins && e.mayHaveTwins(members) {
+		e.sortIgnoringCase(members)
+		hasTwins = e.findTwins(members)
+	}
+	if hasTwins {
+		e.hasTwins = true
+		e.hash.Write([]byte{'c'}) // no name starts with this letter
+	} else {
+		// Of two members with one name, the order decides which a handler gets.
+		slices.SortFunc(members, func(a, b member) int {
+			return cmp.Or(bytes.Compare(e.data[a.name:a.value], e.data[b.name:b.value]), a.name-b.name)
+		})
+	}
 	for _, m := range members {
 		e.hash.Write(e.data[m.name:m.end])
 	}

@@ -84,7 +84,9 @@ func (l *lock) handle(w http.ResponseWriter, req *request, next http.Handler) er
 	if err != nil {
 		return err
 	}
-	req.claims(record.KindLock, key)
+	if err := req.claims(record.KindLock, key); err != nil {
+		return err
+	}
 	out := &watcher{client: w}
 	won, err := l.guard.Acquire(req.ctx, key, l.window)
 	switch {
@@ -116,7 +118,7 @@ func (l *lock) handle(w http.ResponseWriter, req *request, next http.Handler) er
 		}
 	}()
 	l.serve(held, out, req, next)
-	succeeded = !out.disowned() && out.status != statusGaveUp && l.keep(out.status, w.Header())
+	succeeded = out.ending == answered && l.keep(out.status, w.Header())
 	return nil
 }
 
@@ -136,12 +138,12 @@ func (l *lock) digestOf(req *request) ([]byte, error) {
 	if l.routeOnly {
 		return nil, nil
 	}
-	switch p, err := payloadOf(req); {
-	case err != nil:
+	p, err := payloadOf(req)
+	if err != nil {
 		return nil, err
-	case l.fields == nil:
-		return p.digest()
-	default:
-		return p.digestOf(l.fields)
 	}
+	if l.fields == nil {
+		return p.digest()
+	}
+	return p.asHandlerReads(req, l.maxBody).digestOf(l.fields)
 }

@@ -50,8 +50,8 @@ func TestLockIsReleasedOnFailure(t *testing.T) {
 	}
 }
 
-func TestPanicPassesThroughAndFreesTheKey(t *testing.T) {
-	for _, mode := range []string{"lock", "idempotency"} {
+func TestPanicPassesThroughAndReleasesOnlyALock(t *testing.T) {
+	for mode, retry := range map[string]string{"lock": "200 <nil>", "idempotency": notKept} {
 		onSite(t, func(s *site) {
 			purchase := modes[mode](s)
 			s.work = func(w http.ResponseWriter, _ *http.Request) {
@@ -62,7 +62,7 @@ func TestPanicPassesThroughAndFreesTheKey(t *testing.T) {
 				s.Errorf("panicked with %q", got)
 			}
 			s.work = func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, storetest.ErrOf(dedup.Fence(r.Context()))) }
-			s.want(purchase(), "200 <nil>")
+			s.want(purchase(), retry)
 		})
 	}
 }

@@ -67,7 +67,7 @@ func union(names, more []string) []string {
 	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(names, more))))
 }
 
-// Logger sets where refusals go, each with its method, path, type and stored key. A 5xx has the level Error and its cause,
+// Logger sets where refusals go, each with its method, route pattern, type and stored key. A 5xx has the level Error and its cause,
 // and any other has Debug. It also gets each request that [FailOpen] lets through. The default is [slog.Default].
 func Logger(logger *slog.Logger) Option {
 	require(logger != nil, "the Logger is nil")

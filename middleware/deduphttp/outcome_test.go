@@ -3,6 +3,7 @@ package deduphttp_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
@@ -33,14 +34,24 @@ func TestKeepReplacesTheRuleByStatus(t *testing.T) {
 			s.work = func(w http.ResponseWriter, _ *http.Request) { w.Header().Set("Failed", "yes") }
 			s.want(keyed("k"), "200 $")
 
-			s.work = takes(time.Hour)
-			ctx, cancel := context.WithTimeout(s.Context(), time.Second)
-			defer cancel()
-			s.want(keyed("k").WithContext(ctx), "503 interrupted")
-
 			s.work = status(http.StatusTooManyRequests)
 			s.want(keyed("k"), "429 $")
 			s.want(keyed("k"), refusal)
+		})
+	}
+}
+
+func TestKeepIsNotAskedAboutAnInterruption(t *testing.T) {
+	always := func(int, http.Header) bool { return true }
+	for retry, protect := range map[string]func(s *site){
+		notKept:    func(s *site) { s.protect = deduphttp.Idempotency(s.g, user, deduphttp.Keep(always), s.logger) },
+		"200 done": func(s *site) { s.protect = deduphttp.Lock(s.g, user, "pay", deduphttp.KeepLock(always), s.logger) },
+	} {
+		onSite(t, func(s *site) {
+			protect(s)
+			s.work = takes(time.Minute)
+			s.interrupt(keyed("k"), "503 interrupted")
+			s.want(keyed("k"), retry)
 		})
 	}
 }
@@ -90,7 +101,7 @@ func TestDiscardOfAnItemLeavesItsBatchAlone(t *testing.T) {
 		s.protect = deduphttp.Idempotency(s.g, user)
 		s.work = func(w http.ResponseWriter, r *http.Request) {
 			cloned := r.Clone(r.Context())
-			cloned.URL.Path = "/item"
+			cloned.URL.Path, cloned.Body = "/item", io.NopCloser(strings.NewReader("item=tea"))
 			onSamePath, _ := http.NewRequestWithContext(r.Context(), r.Method, r.URL.Path, http.NoBody)
 			copied, withItsHeader := r.WithContext(r.Context()), keyed("item").WithContext(r.Context())
 			copied.URL, withItsHeader.Header = &url.URL{Path: "/other"}, r.Header
@@ -105,13 +116,22 @@ func TestDiscardOfAnItemLeavesItsBatchAlone(t *testing.T) {
 	})
 }
 
+func strip(r *http.Request) (stripped *http.Request) {
+	http.StripPrefix("/", http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { stripped = r })).ServeHTTP(nil, r)
+	return stripped
+}
+
 func TestDiscardFindsItsRequestBehindOtherMiddleware(t *testing.T) {
 	for name, change := range map[string]func(*http.Request) *http.Request{
-		"a clone":   func(r *http.Request) *http.Request { return r.Clone(r.Context()) },
-		"a rewrite": func(r *http.Request) *http.Request { r.URL.Path, r.RequestURI = "/v2/", "/v2/"; return r },
-		"StripPrefix": func(r *http.Request) (stripped *http.Request) {
-			http.StripPrefix("/", http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { stripped = r })).ServeHTTP(nil, r)
-			return stripped
+		"a clone":                 func(r *http.Request) *http.Request { return r.Clone(r.Context()) },
+		"a rewrite":               func(r *http.Request) *http.Request { r.URL.Path, r.RequestURI = "/v2/", "/v2/"; return r },
+		"StripPrefix":             strip,
+		"StripPrefix and a clone": func(r *http.Request) *http.Request { return strip(r).Clone(r.Context()) },
+		"a clone and StripPrefix": func(r *http.Request) *http.Request { return strip(r.Clone(r.Context())) },
+		"StripPrefix and a limit": func(r *http.Request) *http.Request {
+			r = strip(r)
+			r.Body = http.MaxBytesReader(nil, r.Body, 100)
+			return r
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -196,14 +216,16 @@ func TestARefusalIsLoggedWithItsRouteAndStoredKey(t *testing.T) {
 			}))
 			s.work = takes(time.Second)
 			wait := s.inBackground(purchase(), "200 done")
-			if body := describe(s.send(purchase())); strings.Contains(body, key) {
+			routed := purchase()
+			routed.Pattern = "POST /{item}"
+			if body := describe(s.send(routed)); strings.Contains(body, key) {
 				s.Errorf("the client got %s", body)
 			}
 			if value, err := s.store.Get(s.Context(), key); value == nil {
 				s.Errorf("the store has no %q: %v", key, err)
 			}
 			wait()
-			if log := s.log.String(); !strings.Contains(log, "DEBUG") || !strings.Contains(log, "method=POST path=/pay type=urn:dedup:"+kind) || !strings.Contains(log, key) {
+			if log := s.log.String(); !strings.Contains(log, "DEBUG") || !strings.Contains(log, `method=POST route="POST /{item}" type=urn:dedup:`+kind) || !strings.Contains(log, key) {
 				s.Errorf("the log has %s", log)
 			}
 		})

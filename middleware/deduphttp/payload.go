@@ -5,8 +5,11 @@ import (
 	"errors"
 	"mime"
 	"mime/multipart"
+	"net/http"
 	"net/url"
 	"strings"
+
+	"github.com/dedup/dedup/middleware/internal/parser"
 )
 
 var errBodyTaken = errors.New("deduphttp: outer middleware or the Caller has read the body and not put it back, or has shortened it and not its ContentLength")
@@ -24,6 +27,9 @@ type payload struct {
 	rawType   string            // set only if the Content-Type is malformed
 	body      []byte
 	form      multipart.Form // of either encoding
+
+	ignoresTwins bool // see jsonEncoder
+	hasTwins     bool // set by a digest
 }
 
 type bodyKind byte
@@ -53,19 +59,69 @@ func payloadOf(req *request) (*payload, error) {
 	}
 	// Outer middleware may have read the body, as to look for a CSRF token. To go by
 	// what it left would make different requests the same.
-	switch upload := req.MultipartForm; {
-	case upload != nil && len(upload.Value)+len(upload.File) > 0:
-		p.kind, p.form = bodyForm, *upload
-	case len(req.body) == 0 && req.PostForm != nil && p.mediaType == typeForm:
+	switch {
+	case hasParsedUpload(req.Request):
+		p.kind, p.form = bodyForm, *req.MultipartForm
+	case hasParsedForm(req.Request, req.body):
 		p.kind, p.form.Value = bodyForm, req.PostForm
-	case int64(len(req.body)) < req.ContentLength && (len(req.body) == 0 || req.Header.Get("Content-Encoding") == ""):
+	case isBodyTaken(req.Request, req.body):
 		return nil, errBodyTaken
 	case len(req.body) == 0:
 		p.kind = bodyForm
-	case !p.parseJSON():
-		p.parseForm()
+	default:
+		p.parseBody()
 	}
 	return p, nil
+}
+
+func hasParsedUpload(r *http.Request) bool {
+	return r.MultipartForm != nil && len(r.MultipartForm.Value)+len(r.MultipartForm.File) > 0
+}
+
+// hasParsedForm takes what could be read of r's body.
+func hasParsedForm(r *http.Request, body []byte) bool {
+	if len(body) > 0 || r.PostForm == nil {
+		return false
+	}
+	mediaType, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
+	return mediaType == typeForm
+}
+
+// isBodyTaken reports whether outer middleware has read r's body, and left neither that nor a parsed form for the handler.
+func isBodyTaken(r *http.Request, body []byte) bool {
+	// A body that outer middleware has decompressed may have any size.
+	isShort := int64(len(body)) < r.ContentLength && (len(body) == 0 || r.Header.Get("Content-Encoding") == "")
+	return isShort && !hasParsedUpload(r) && !hasParsedForm(r, body)
+}
+
+// asHandlerReads returns p with the fields that a framework finds where net/http finds none.
+func (p *payload) asHandlerReads(req *request, maxBody int64) *payload {
+	framework := parser.From(req.ctx)
+	if framework == nil {
+		return p
+	}
+	if p.rawQuery != "" {
+		p.query, p.rawQuery = framework.ParseValues(p.rawQuery), ""
+	}
+	if p.kind == bodyOpaque && req.Header.Get("Content-Encoding") != "" {
+		decoded, err := framework.DecodeBody(maxBody)
+		if err != nil {
+			return p
+		}
+		p.body = decoded
+		p.parseBody()
+	}
+	if p.kind == bodyOpaque && p.mediaType == typeForm {
+		p.kind, p.form.Value = bodyForm, framework.ParseValues(string(p.body))
+	}
+	return p
+}
+
+func (p *payload) parseBody() {
+	isJSON := p.parseJSON()
+	if !isJSON {
+		p.parseForm()
+	}
 }
 
 // parseJSON also takes an object or array under the types that fetch and curl -d

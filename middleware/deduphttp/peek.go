@@ -13,6 +13,7 @@ import (
 // Peek is [dedup.Peek] for a request that went through [Idempotency], such as a payment whose status
 // a client asks for. It takes what the [Caller] said of that request, its method, its path as the client
 // sent it, and its idempotency key. The Value of a request that is done writes the first response.
+// If there is none, the error is [dedup.ErrNoResult], and also [dedup.ErrUnknownOutcome] if the handler was cut short.
 //
 // Take caller from what you have authenticated, since whoever names another's gets their response.
 func Peek(ctx context.Context, g *dedup.Guard, caller, method, path, idempotencyKey string) (p dedup.Progress[http.Handler], err error) {
@@ -41,6 +42,20 @@ func Peek(ctx context.Context, g *dedup.Guard, caller, method, path, idempotency
 	if err != nil {
 		return p, fmt.Errorf("%w: %w", dedup.ErrNoResult, err)
 	}
-	p.Value = http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { first.replay(w) })
+	p.Value = first
 	return p, nil
+}
+
+// ServeHTTP replays r to another request than its own, so only the encoding and the origin have to fit.
+func (r *response) ServeHTTP(w http.ResponseWriter, asking *http.Request) {
+	var header http.Header
+	if asking != nil {
+		header = asking.Header
+	}
+	fitted, err := r.fit(header)
+	if err != nil {
+		problemOf(err).ServeHTTP(w, asking)
+		return
+	}
+	fitted.replay(w)
 }

@@ -52,7 +52,6 @@ const (
 )
 
 // refusalHeader has the type of a refusal, also of one that OnRefusal has replaced.
-// By it, one of these middlewares tells another's refusal from the handler's answer.
 const refusalHeader = "Dedup-Refusal"
 
 // A duplicate is never a 429, which clients retry by themselves.
@@ -77,7 +76,7 @@ var problems = map[ProblemType]struct {
 	ProblemBodyTooLarge:        {http.StatusRequestEntityTooLarge, "Body too large", ""},
 	ProblemPathTooLong:         {http.StatusRequestURITooLong, "Path too long", ""},
 	ProblemUnavailable:         {http.StatusServiceUnavailable, "Cannot check for duplicates", "The request was not processed. Try again later."},
-	ProblemInterrupted:         {http.StatusServiceUnavailable, "Request interrupted", "The request was stopped before it finished."},
+	ProblemInterrupted:         {http.StatusServiceUnavailable, "Request interrupted", "The request was stopped before it finished. It may or may not have taken effect."},
 	ProblemInternal:            {http.StatusInternalServerError, "Internal error", "The request was not processed."},
 }
 

@@ -287,6 +287,24 @@ func (s *site) interrupt(r *http.Request, want string) *http.Response {
 
 const notKept = "410 no-response: A request with this idempotency key has run, but its response was not kept. It may or may not have taken effect, and will not run again.$"
 
+// unlessKeyed returns what the retry of a request that was cut short gets: want, but for one with an idempotency key.
+func unlessKeyed(r *http.Request, want string) string {
+	if r.Header.Get("Idempotency-Key") != "" {
+		return notKept
+	}
+	return want
+}
+
+// afterCutShort has the options by what the retry of a request that was cut short then gets.
+var afterCutShort = []struct {
+	retry string
+	opts  []deduphttp.IdempotencyOption
+}{
+	{notKept, nil},
+	{notKept, []deduphttp.IdempotencyOption{deduphttp.KeepServerErrors()}},
+	{"200 run 2", []deduphttp.IdempotencyOption{deduphttp.Resumable()}},
+}
+
 func TestKeepServerErrorsKeepsTheKeyOfAHandlerThatGaveUp(t *testing.T) {
 	withKeys(t, func(s *site) {
 		s.work = takes(time.Minute)
@@ -305,7 +323,8 @@ func TestInnerInterruptionIsNoAnswer(t *testing.T) {
 		inEachMode(t, func(s *site, purchase func() *http.Request) {
 			stack(s)
 			failure := s.interrupt(purchase(), first)
-			s.want(withNextToken(purchase(), failure), "200 done")
+			s.wantHeader(failure, "Dedup-Ran", "true")
+			s.want(withNextToken(purchase(), failure), unlessKeyed(purchase(), "200 done"))
 		})
 		withKeys(t, func(s *site) {
 			stack(s)
@@ -317,7 +336,7 @@ func TestInnerInterruptionIsNoAnswer(t *testing.T) {
 
 // Connect and grpc-gateway answer 499 for a handler that returns its context's error.
 func TestCancellationIsNotReplayed(t *testing.T) {
-	for retry, opts := range map[string][]deduphttp.IdempotencyOption{"200 run 2": nil, notKept: {deduphttp.KeepServerErrors()}} {
+	for _, tt := range afterCutShort {
 		withKeys(t, func(s *site) {
 			s.work = func(w http.ResponseWriter, r *http.Request) {
 				<-r.Context().Done()
@@ -325,13 +344,13 @@ func TestCancellationIsNotReplayed(t *testing.T) {
 			}
 			s.interrupt(keyed("k"), "499")
 			s.work = nil
-			s.want(keyed("k"), retry)
-		}, opts...)
+			s.want(keyed("k"), tt.retry)
+		}, tt.opts...)
 	}
 }
 
 func TestCancellationByAnInnerModeIsNotReplayed(t *testing.T) {
-	for retry, opts := range map[string][]deduphttp.IdempotencyOption{"200 run 2": nil, notKept: {deduphttp.KeepServerErrors()}} {
+	for _, tt := range afterCutShort {
 		withKeys(t, func(s *site) {
 			// Only the inner mode's Guard ends the handler, so the outer mode's context lives on.
 			outer, inner := s.protect, deduphttp.Lock(storetest.New(s.T, s.store, dedup.WithMaxRun(time.Second)), user, "inner")
@@ -342,8 +361,8 @@ func TestCancellationByAnInnerModeIsNotReplayed(t *testing.T) {
 			}
 			s.wantHeader(s.want(keyed("k"), "499"), "Dedup-Refusal", string(deduphttp.ProblemInterrupted))
 			s.work = nil
-			s.want(keyed("k"), retry)
-		}, opts...)
+			s.want(keyed("k"), tt.retry)
+		}, tt.opts...)
 	}
 }
 

@@ -1,7 +1,6 @@
 package deduphttp
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/record"
+	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 // A request has arrived in full, and no longer depends on its client.
@@ -20,11 +20,12 @@ import (
 // body short, the second would be refused for nothing, and there would be no order.
 type request struct {
 	*http.Request
+	guard  *dedup.Guard
 	ctx    context.Context
 	caller string
 	body   []byte
 
-	discard *discard
+	outcome *outcome.Outcome
 	kind    record.Kind // of claimed
 	claimed string      // the key, once it is known
 
@@ -37,18 +38,53 @@ func (rt *route) admit(w http.ResponseWriter, r *http.Request) (*request, error)
 	if err != nil {
 		return nil, err
 	}
+	rewind(r)
 	body, err := readBody(w, r, rt.maxBody)
 	if err != nil {
 		return nil, err
 	}
-	req := &request{Request: r, caller: caller, body: body}
+	req := &request{Request: r, guard: rt.guard, caller: caller, body: body, outcome: outcome.Of(r)}
+	if req.outcome != nil {
+		// An outer mode has detached it, and must be able to cancel the handler.
+		req.ctx, req.cancel = context.WithCancel(r.Context())
+		return req, nil
+	}
 	req.ctx, req.cancel = detach(r.Context())
-	req.ctx, req.discard = withDiscard(req.ctx, r)
+	req.outcome = new(outcome.Outcome)
+	req.ctx = req.outcome.Bind(req.ctx, r)
 	return req, nil
 }
 
-// claims notes the request's key for a refusal.
-func (req *request) claims(kind record.Kind, key string) { req.kind, req.claimed = kind, key }
+// rewind puts back a body that an outer mode has handed out, and that was read before the request came to this one.
+func rewind(r *http.Request) {
+	body, ok := r.Body.(*outcome.Body)
+	if ok && (r.ContentLength < 0 || r.ContentLength == body.Size()) {
+		_, _ = body.Seek(0, io.SeekStart) // fails only for a negative position
+	}
+}
+
+// claims notes the request's key. It returns errReentry if an outer mode holds that key for this same
+// request, as when a router is asked to route it again. A request is no duplicate of itself.
+func (req *request) claims(kind record.Kind, key string) error {
+	req.kind, req.claimed = kind, key
+	holder, ok := req.ctx.Value(heldKey{req.guard, kind, key}).(*request)
+	if ok && holder.outcome == req.outcome && holder.ctx.Err() == nil {
+		return errReentry
+	}
+	return nil
+}
+
+// A heldKey is that of a context value: the request that holds this key.
+type heldKey struct {
+	guard *dedup.Guard
+	kind  record.Kind
+	key   string
+}
+
+// holding returns the context for a handler that runs under the request's key.
+func (req *request) holding(ctx context.Context) context.Context {
+	return context.WithValue(ctx, heldKey{req.guard, req.kind, req.claimed}, req)
+}
 
 // detach keeps the deadline of ctx, which is the server's own choice.
 func detach(ctx context.Context) (context.Context, context.CancelFunc) {
@@ -81,7 +117,7 @@ func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, erro
 // copyWith returns the request as a handler expects it, with the body unread.
 func (req *request) copyWith(ctx context.Context) *http.Request {
 	r := req.WithContext(ctx)
-	r.Body = io.NopCloser(bytes.NewReader(req.body))
+	r.Body = req.outcome.NewBody(req.body)
 	r.Form, r.PostForm = maps.Clone(r.Form), maps.Clone(r.PostForm) // ParseMultipartForm adds to them
 	req.copies = append(req.copies, r)
 	return r
@@ -89,11 +125,15 @@ func (req *request) copyWith(ctx context.Context) *http.Request {
 
 func (req *request) close() {
 	req.cancel()
-	// The server removes the uploads of its own request only.
 	for _, r := range req.copies {
-		if r.MultipartForm != nil && r.MultipartForm != req.MultipartForm {
-			_ = r.MultipartForm.RemoveAll() // as the server does
-		}
+		removeUploads(r, req.Request)
+	}
+}
+
+// removeUploads is for a copy of a request, since the server removes the uploads of the original only.
+func removeUploads(copied, original *http.Request) {
+	if copied.MultipartForm != nil && copied.MultipartForm != original.MultipartForm {
+		_ = copied.MultipartForm.RemoveAll() // as the server does
 	}
 }
 

@@ -12,6 +12,9 @@ import (
 // The encoding of a response is part of the stored format.
 const responseVersion = 1
 
+// maxStatus is the highest that net/http sends.
+const maxStatus = 999
+
 const replayedHeader = "Idempotent-Replayed"
 
 var errBadResponse = fmt.Errorf("deduphttp: the stored result is not a response of format version %d", responseVersion)
@@ -21,6 +24,8 @@ type response struct {
 	status int
 	header []headerChange
 	body   []byte
+
+	gunzip bool // the body is to be replayed without its Content-Encoding
 }
 
 type headerChange struct {
@@ -33,11 +38,14 @@ type headerOp byte
 const (
 	opClear headerOp = '-' // drops the values of outer middleware
 	opAdd   headerOp = '+'
+	opVary  headerOp = '=' // no change, but a hash of the first request's header of that name; see vary.go
 )
 
-// neverReplayed holds the cookies, and what belongs to one connection or one response.
+const cookieHeader = "Set-Cookie"
+
+// neverReplayed holds what belongs to one connection or one response, and the cookies, which [cookieChanges] sees to.
 var neverReplayed = []string{
-	"Set-Cookie", "Set-Cookie2", "Date", TokenHeader,
+	cookieHeader, "Set-Cookie2", "Date", TokenHeader,
 	"Connection", "Keep-Alive", "Proxy-Connection", "Proxy-Authenticate", "Proxy-Authorization", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
 }
 
@@ -59,6 +67,21 @@ func headerChanges(before, after http.Header) (changes []headerChange) {
 		}
 		for _, value := range values {
 			changes = append(changes, headerChange{opAdd, name, value})
+		}
+	}
+	return changes
+}
+
+// cookieChanges returns the cookies that the handler has set. Those of outer middleware are the retry's own.
+func cookieChanges(before, after http.Header) (changes []headerChange) {
+	for _, name := range slices.Sorted(maps.Keys(after)) {
+		if !strings.EqualFold(name, cookieHeader) {
+			continue
+		}
+		for _, cookie := range after[name] {
+			if !slices.Contains(before[name], cookie) {
+				changes = append(changes, headerChange{opAdd, name, cookie})
+			}
 		}
 	}
 	return changes
@@ -106,15 +129,20 @@ func namesIn(header http.Header, list string) (names []string) {
 func (r *response) replay(w http.ResponseWriter) {
 	header := w.Header()
 	for _, change := range r.header {
-		if change.op == opClear {
+		switch change.op {
+		case opClear:
 			header[change.name] = nil
-		} else {
+		case opAdd:
 			header[change.name] = append(slices.Clip(header[change.name]), change.value)
 		}
 	}
 	header.Set(replayedHeader, "true")
 	w.WriteHeader(r.status)
-	if len(r.body) > 0 {
+	switch {
+	case len(r.body) == 0:
+	case r.gunzip:
+		_ = gunzip(w, r.body) // has worked once, so it fails only if the client has gone
+	default:
 		_, _ = w.Write(r.body) // fails only if the client has gone
 	}
 }
@@ -133,13 +161,13 @@ func decodeResponse(data []byte) (*response, error) {
 		return nil, errBadResponse
 	}
 	r := &response{status: int(binary.BigEndian.Uint16(data[1:]))}
-	for data = data[3:]; len(data) > 0 && (headerOp(data[0]) == opClear || headerOp(data[0]) == opAdd); {
+	for data = data[3:]; len(data) > 0 && slices.Contains([]headerOp{opClear, opAdd, opVary}, headerOp(data[0])); {
 		change := headerChange{op: headerOp(data[0])}
 		change.name, data = cutSized(data[1:])
 		change.value, data = cutSized(data)
 		r.header = append(r.header, change)
 	}
-	if len(data) == 0 || data[0] != '\n' || r.status < http.StatusOK || r.status >= statusGaveUp {
+	if len(data) == 0 || data[0] != '\n' || r.status < http.StatusOK || r.status > maxStatus {
 		return nil, errBadResponse
 	}
 	r.body = data[1:]

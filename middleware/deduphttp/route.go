@@ -3,12 +3,14 @@ package deduphttp
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/record"
+	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 // A Caller says who sent a request, such as the id of the signed-in user. That
@@ -17,8 +19,11 @@ import (
 type Caller func(*http.Request) string
 
 // Everyone is the [Caller] for a route on which all clients share one scope.
-// Any client can then block or replay another's request.
-func Everyone(*http.Request) string { return "urn:dedup:everyone" }
+// Any client can then block or replay another's request, so a replay has no cookies.
+func Everyone(*http.Request) string { return everyone }
+
+// everyone is part of the stored format.
+const everyone = "urn:dedup:everyone"
 
 // A route is what the modes have in common.
 type route struct {
@@ -43,8 +48,10 @@ func require(ok bool, format string, args ...any) {
 	}
 }
 
+var errReentry = errors.New("deduphttp: an outer mode holds this request's key")
+
 // protect returns a handler that passes safe methods to next, and others to mode.
-// An error from mode is a refusal, and means that next has not answered.
+// An error from mode means that next has not run. Any but errReentry is a refusal.
 func (rt *route) protect(next http.Handler, mode func(http.ResponseWriter, *request, http.Handler) error) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if isSafe(r.Method) {
@@ -57,24 +64,22 @@ func (rt *route) protect(next http.Handler, mode func(http.ResponseWriter, *requ
 			return
 		}
 		defer req.close()
-		if err := mode(w, req, next); err != nil {
+		err = mode(w, req, next)
+		switch {
+		case errors.Is(err, errReentry):
+			next.ServeHTTP(w, req.copyWith(r.Context()))
+		case err != nil:
 			rt.refuse(w, req.copyWith(r.Context()), rt.problemWith(req, err))
 		}
 	})
 }
 
-func isSafe(method string) bool {
-	switch method {
-	case http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace:
-		return true
-	}
-	return false
-}
+func isSafe(method string) bool { return outcome.IsSafe(method) }
 
 // problemWith returns the refusal for err, with the stored key of req if that has come to one.
 func (rt *route) problemWith(req *request, err error) *Problem {
 	p := problemOf(err)
-	if req.claimed != "" {
+	if req.claimed != "" && req.kind != record.KindToken {
 		p.StoredKey = record.PrefixOf(rt.guard.Settings().Namespace).Key(req.kind, req.claimed)
 	}
 	return p
@@ -107,6 +112,7 @@ func (rt *route) explain(r *http.Request, err error) *Problem {
 
 func (rt *route) refuse(w http.ResponseWriter, r *http.Request, err error) {
 	p := rt.explain(r, err)
+	outcome.Of(r).Refuse(string(p.Type))
 	w.Header().Set(refusalHeader, string(p.Type))
 	w.Header().Set("Cache-Control", "no-store")
 	if rt.onRefusal != nil {
@@ -117,28 +123,11 @@ func (rt *route) refuse(w http.ResponseWriter, r *http.Request, err error) {
 	p.ServeHTTP(w, r)
 }
 
+// log names the route by its pattern, since a path such as /reset/<token> may hold a secret.
 func (rt *route) log(ctx context.Context, level slog.Level, message string, r *http.Request, attrs ...any) {
-	cmp.Or(rt.logger, slog.Default()).Log(ctx, level, message, append([]any{"method", r.Method, "path", r.URL.Path}, attrs...)...)
-}
-
-// serve runs the handler, and leaves its status in w.
-func (rt *route) serve(ctx context.Context, w *watcher, req *request, next http.Handler) {
-	defer func() {
-		// A handler that aborts because its client has gone has not failed.
-		if w.toldOfHangUp {
-			if p := recover(); p != nil && p != http.ErrAbortHandler { //nolint:errorlint // net/http compares it so too
-				panic(p)
-			}
-		}
-	}()
-	w.handlerCtx, w.discard = ctx, req.discard
-	next.ServeHTTP(w.wrap(), req.copyWith(ctx))
-	if cause := context.Cause(ctx); cause != nil && w.status == 0 {
-		// It may have given up, so net/http's implicit 200 must not stand.
-		p := newProblem(ProblemInterrupted)
-		p.Err = cause
-		rt.refuse(w.wrap(), req.copyWith(ctx), rt.problemWith(req, p))
-		w.status = statusGaveUp
+	about := []any{"method", r.Method}
+	if r.Pattern != "" {
+		about = append(about, "route", r.Pattern)
 	}
-	w.commit(http.StatusOK)
+	cmp.Or(rt.logger, slog.Default()).Log(ctx, level, message, append(about, attrs...)...)
 }

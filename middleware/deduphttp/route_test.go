@@ -29,7 +29,7 @@ func TestHandlerRunsOnceOnTheUntouchedBody(t *testing.T) {
 
 func TestSafeMethodsPassThrough(t *testing.T) {
 	inEachMode(t, func(s *site, purchase func() *http.Request) {
-		for _, method := range []string{"GET", "GET", "HEAD", "OPTIONS", "TRACE"} {
+		for _, method := range []string{"GET", "GET", "HEAD", "OPTIONS", "TRACE", "QUERY"} {
 			r := purchase()
 			r.Method, r.Header = method, nil
 			s.want(r, "200 run")
@@ -62,7 +62,7 @@ func TestOuterDeadlineDoesCancel(t *testing.T) {
 		s.want(purchase().WithContext(ctx), "503 interrupted")
 
 		if s.work = nil; purchase().Header.Get(deduphttp.TokenHeader) == "" {
-			s.want(purchase(), "200 run 2")
+			s.want(purchase(), unlessKeyed(purchase(), "200 run 2"))
 		}
 	})
 }
@@ -90,6 +90,22 @@ func TestOutageFailsClosed(t *testing.T) {
 		}
 		if s.wantRuns(0); !strings.Contains(s.log.String(), "memory: store is closed") {
 			s.Errorf("the log lacks the cause: %s", &s.log)
+		}
+	})
+}
+
+func TestTheLogHasTheRoutesPatternAndNotItsPath(t *testing.T) {
+	inEachMode(t, func(s *site, purchase func() *http.Request) {
+		must(s, s.store.Close())
+		mux := http.NewServeMux()
+		mux.Handle("POST /reset/{token}", s)
+		for _, router := range []http.Handler{mux, s} {
+			r := purchase()
+			r.URL.Path, r.RequestURI = "/reset/s3cret", "/reset/s3cret"
+			router.ServeHTTP(httptest.NewRecorder(), r)
+		}
+		if log := s.log.String(); strings.Contains(log, "s3cret") || strings.Count(log, "ERROR") != 2 || !strings.Contains(log, "/reset/{token}") {
+			s.Errorf("the log has %s", log)
 		}
 	})
 }

@@ -2,7 +2,6 @@ package deduphttp
 
 import (
 	"cmp"
-	"errors"
 	"mime"
 	"net/http"
 	"strings"
@@ -14,9 +13,6 @@ import (
 
 // statusClientClosed is what Connect and grpc-gateway answer for a cancelled handler.
 const statusClientClosed = 499
-
-var errUnsupportedProtocol = errors.New("deduphttp: Idempotency would store the failures of gRPC, gRPC-Web and Connect streams " +
-	"as successes; use unary calls of the Connect protocol, or a gRPC server with dedupgrpc")
 
 // hidesFailure reports whether r is in one of those protocols.
 func hidesFailure(r *http.Request) bool {

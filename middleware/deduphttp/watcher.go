@@ -11,28 +11,31 @@ import (
 	"github.com/felixge/httpsnoop"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/middleware/internal/outcome"
+	"github.com/dedup/dedup/middleware/internal/ran"
 )
-
-// statusGaveUp is for a handler that was cancelled and did not answer. It counts as
-// a 5xx, and is beyond what a handler can send.
-const statusGaveUp = 1000
 
 // A watcher passes a response on to the client as it is written, and takes notes.
 type watcher struct {
 	client       http.ResponseWriter
-	beforeHeader func() // may be nil; the status is decided when it is called
+	beforeHeader func()                // may be nil; the status is decided when it is called
+	isSureToKeep func(status int) bool // may be nil; a retry after such a response runs nothing
 	keepBody     bool
 	handlerCtx   context.Context
-	discard      *discard
+	outcome      *outcome.Outcome
 
 	status int   // 0 until it is decided, and 101 after a Hijack
 	length int64 // the Content-Length that went out with the status, or -1
 	size   int64
 	body   []byte // at most one byte over MaxResult
 
-	refused      bool // by one of these middlewares, further in
-	flushedEmpty bool // so net/http did not guess a Content-Type
+	refusal      ProblemType // empty unless the response is a refusal by this mode or an inner one
+	flushedEmpty bool        // so net/http did not guess a Content-Type
 	toldOfHangUp bool
+
+	// These two are set once the handler has returned.
+	ending ending
+	facts  outcome.Facts
 }
 
 // commit comes before the client's WriteHeader, in which outer middleware adds its own headers.
@@ -41,33 +44,51 @@ func (w *watcher) commit(status int) {
 		return
 	}
 	header := w.client.Header()
-	w.status, w.length, w.refused = status, -1, false
+	w.status, w.length = status, -1
 	if length, err := strconv.ParseInt(header.Get("Content-Length"), 10, 64); err == nil {
 		w.length = length
 	}
-	// This cancellation was the server's, and says nothing about the request. The header
-	// also tells an outer mode, whose own context may not have ended.
-	if status == statusClientClosed && w.handlerCtx.Err() != nil && header.Get(refusalHeader) == "" {
+	if status == statusClientClosed && w.handlerCtx.Err() != nil {
+		// This cancellation was the server's, and says nothing about the request.
+		w.outcome.Refuse(string(ProblemInterrupted))
 		header.Set(refusalHeader, string(ProblemInterrupted))
 	}
-	// OnRefusal may give a refusal any status, so only the header tells.
-	switch ProblemType(header.Get(refusalHeader)) {
-	case "":
-	case ProblemInterrupted: // unlike after any other refusal, the handler has run
-		w.status = statusGaveUp
-	default:
-		w.refused = true
-	}
+	w.noteRefusal(header)
+	w.sayIfHandlerRan(header)
 	if w.beforeHeader != nil {
 		w.beforeHeader()
 	}
 }
 
-// disowned reports whether the response does not count as an outcome, whatever its status.
-func (w *watcher) disowned() bool { return w.refused || w.discard.called.Load() }
+// noteRefusal needs both the outcome and the response to speak of one. Middleware may have answered
+// in place of an inner mode's refusal, and a handler may have copied the header from another service.
+func (w *watcher) noteRefusal(header http.Header) {
+	w.refusal = ProblemType(w.outcome.Facts().Refusal)
+	if w.refusal == "" || header.Get(refusalHeader) != string(w.refusal) {
+		w.refusal = ""
+		header.Del(refusalHeader)
+	}
+}
 
-// failed reports whether the response, once its status is decided, says that the request did not succeed.
-func (w *watcher) failed() bool { return w.status >= http.StatusBadRequest || w.disowned() }
+// sayIfHandlerRan keeps a client from resending a failure that may have had its effect.
+func (w *watcher) sayIfHandlerRan(header http.Header) {
+	facts := w.outcome.Facts()
+	hasRun := w.refusal == "" || w.refusal == ProblemInterrupted
+	isKept := w.isSureToKeep != nil && w.isSureToKeep(w.status) && w.refusal == "" && !facts.Discarded && !facts.Failed
+	switch {
+	case !hasRun || !w.showsFailure() || isKept:
+		header.Del(ran.Header) // which an inner mode or another service may have set
+	case facts.Resumable:
+		header.Set(ran.Header, ran.Resumable)
+	default:
+		header.Set(ran.Header, ran.Once)
+	}
+}
+
+// showsFailure reports whether the request is known not to have succeeded when its status is decided.
+func (w *watcher) showsFailure() bool {
+	return w.status >= http.StatusBadRequest || w.refusal != "" || w.outcome.Facts().Discarded
+}
 
 // missesLength reports whether the body differs in size from what was announced. To a client,
 // that looks like a broken connection. HTTP/1.1 refuses a write that is too long, but HTTP/2 may send it.
@@ -84,6 +105,9 @@ func (w *watcher) WriteHeader(status int) {
 
 func (w *watcher) Write(p []byte) (int, error) {
 	w.commit(http.StatusOK)
+	if w.status == http.StatusServiceUnavailable && w.size == 0 && isTimeoutHandlersAnswer() {
+		w.outcome.Cancel(http.ErrHandlerTimeout)
+	}
 	n, err := w.client.Write(p)
 	if isHandlersFault(err) {
 		return n, err

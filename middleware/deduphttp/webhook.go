@@ -1,10 +1,12 @@
 package deduphttp
 
 import (
+	"errors"
 	"net/http"
 	"time"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/record"
 	"github.com/dedup/dedup/middleware/internal/idemkey"
 )
 
@@ -16,9 +18,9 @@ const webhookRetention = 7 * 24 * time.Hour
 //
 // Verify the sender's signature in middleware outside this one. Otherwise anyone who knows an event's id gets its response.
 //
-// Only source and id count, since senders change an event's envelope between deliveries. A duplicate of a
-// finished event gets its 2xx again, or an empty 200 if that could not be kept. A duplicate of one that is
-// running gets a 409, so that the sender tries again. Any other response, or a panic, frees the event.
+// An event is done for the host and path that have handled it; see [AnyHost]. Its body does not count, since senders change an
+// event's envelope between deliveries. A duplicate of a finished event gets its 2xx again, or an empty 200 if that could not be kept.
+// A duplicate of one that is running gets a 409, so that the sender tries again. Any other response, or a panic, frees the event.
 //
 // The default [Retention] is 7 days, or the Guard's if that is longer. [KeyFrom], [KeepServerErrors],
 // [CompareFields] and [CompareHeaders] do not apply. All else is as with [Idempotency].
@@ -39,15 +41,47 @@ type webhook struct {
 	id     func(*http.Request) string
 }
 
-// keyOf is part of the stored format.
-func (w *webhook) keyOf(req *request) (string, error) {
-	id := w.id(req.copyWith(req.ctx))
-	switch key := dedup.Key("webhook", w.source, id); {
-	case id == "":
+func (w *webhook) idOf(r *http.Request) (string, error) {
+	id := w.id(r)
+	if id == "" {
 		return "", idemkey.ErrMissing
-	case len(key) > dedup.MaxKey:
-		return "", problemf(ProblemInvalidKey, "The event's id and source are over the limit of %d bytes.", dedup.MaxKey)
-	default:
-		return key, nil
 	}
+	return id, nil
+}
+
+func (i *idempotency) handleEvent(w http.ResponseWriter, req *request, next http.Handler) error {
+	if i.isBodyTaken(req.Request, req.body) {
+		return errBodyTaken
+	}
+	id, err := i.idOf(req.copyWith(req.ctx))
+	if err != nil {
+		return problemf(ProblemMissingKey, "This event has no id.")
+	}
+	d := delivery{source: i.webhook.source, id: id, path: req.path(), host: i.hostOf(req)}
+	key, err := d.key(req.ctx, i.guard, i.retention)
+	if err != nil {
+		return err
+	}
+	if err := req.claims(record.KindDo, key); err != nil {
+		return err
+	}
+	first, err := i.run(w, req, next)
+	if first != nil {
+		err = first.replayTo(w, req.Header)
+	}
+	if errors.Is(err, dedup.ErrNoResult) || first != nil && err != nil {
+		// Its sender needs only to know that the event has arrived.
+		(&response{status: http.StatusOK}).replay(w)
+		return nil
+	}
+	return err
+}
+
+// isBodyTaken is stricter for a Webhook, where an event that is marked as done on an empty body is lost. If nothing
+// is left of a body of unknown length, it may have been sent empty. But a sender would not give that a type.
+func (i *idempotency) isBodyTaken(r *http.Request, body []byte) bool {
+	if i.webhook != nil && r.ContentLength < 0 && len(body) == 0 && r.Header.Get("Content-Type") != "" {
+		return !hasParsedUpload(r) && !hasParsedForm(r, body)
+	}
+	return isBodyTaken(r, body)
 }

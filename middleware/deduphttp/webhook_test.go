@@ -6,9 +6,13 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"strings"
+	"sync"
 	"testing"
 	"time"
+
+	"pgregory.net/rapid"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/storetest"
@@ -38,7 +42,7 @@ func TestAnEventIsKnownByItsSourceAndID(t *testing.T) {
 		}
 		const first = `{"id":"e1","attempts":[]}`
 		s.want(event("e1"), "202 "+first)
-		s.want(post("/moved?try=2", `{"attempts":[{"status":504}],"id":"e1"}`, "User", ""), "202 replayed "+first)
+		s.want(post("/h%6fok?try=2", `{"attempts":[{"status":504}],"id":"e1"}`, "User", ""), "202 replayed "+first)
 		s.want(event("e2"), "202 {")
 		// The key is format version 1. Never change it to make a test pass.
 		if status, err := s.g.Inspect(s.Context(), "7:webhook,4:bank,2:e1,"); status != dedup.StatusDone {
@@ -50,6 +54,130 @@ func TestAnEventIsKnownByItsSourceAndID(t *testing.T) {
 		s.want(event(""), "400 missing-key: This event has no id.")
 		s.want(event(`"`+strings.Repeat("x", 1000)), "202 {")
 		s.want(event(strings.Repeat("x", dedup.MaxKey)), "400 invalid-key")
+	})
+}
+
+func eventAt(address string) *http.Request { return post("http://"+address, `{"id":"e"}`) }
+
+func TestAnEventIsDoneOnlyWhereItWasHandled(t *testing.T) {
+	endpoints := []string{"a.example/hook", "a.example/other", "b.example/hook", "b.example/other", "c.example/other"}
+	onWebhook(t, func(s *site) {
+		for _, answer := range []string{"200 run ", "200 replayed run "} {
+			for n, endpoint := range endpoints {
+				s.want(eventAt(endpoint), fmt.Sprint(answer, n+1))
+			}
+		}
+		s.want(eventAt("A.example:8443/hook"), "200 replayed run 1")
+		s.want(eventAt("192.0.2.1/hook"), "200 replayed run 1")
+		s.want(eventAt("[2001:db8::1]:80/other"), "200 replayed run 2")
+
+		// These keys are part of the stored format. Never change them to make a test pass.
+		for _, parts := range [][]string{{}, {"/other"}, {"/hook"}, {"/other", "b.example"}} {
+			status, err := s.g.Inspect(s.Context(), dedup.Key(append([]string{"webhook", "bank", "e"}, parts...)...))
+			if status != dedup.StatusDone {
+				s.Errorf("with %q, Inspect = %v, %v", parts, status, err)
+			}
+		}
+		owner := fmt.Sprintf("%x@%x", hash("/hook")[:16], hash("a.example")[:16])
+		must(s, s.g.Transition(s.Context(), dedup.Key("webhook-owner", "bank", "e"), owner, "gone"))
+	})
+	onWebhook(t, func(s *site) {
+		s.want(eventAt("a.example/hook"), "200 run 1")
+		s.want(eventAt("b.example/hook"), "200 replayed run 1")
+		s.want(eventAt("b.example/other"), "200 run 2")
+	}, deduphttp.AnyHost())
+}
+
+// Deliveries fail, overlap and repeat in any order, for as long as events are kept.
+func TestEachEndpointHandlesAnEventOnceUnderOneStepKey(t *testing.T) {
+	rapid.Check(t, func(rt *rapid.T) {
+		type delivery struct {
+			Endpoint string
+			At, For  int // in seconds
+			Fails    bool
+		}
+		deliveries := rapid.SliceOfN(rapid.Custom(func(rt *rapid.T) delivery {
+			return delivery{
+				Endpoint: rapid.SampledFrom([]string{"a.example/x", "a.example/y", "b.example/x", "b.example/y"}).Draw(rt, "endpoint"),
+				At:       rapid.IntRange(0, 5).Draw(rt, "at"), For: rapid.IntRange(0, 1).Draw(rt, "for"), Fails: rapid.Bool().Draw(rt, "fails"),
+			}
+		}), 1, 12).Draw(rt, "deliveries")
+
+		var mu sync.Mutex
+		handled, acknowledged, ownerOfStepKey := map[string]int{}, map[string]bool{}, map[string]string{}
+		onWebhook(t, func(s *site) {
+			var all sync.WaitGroup
+			for _, d := range deliveries {
+				handler := s.protect(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+					key, _ := dedup.StepKey(r.Context(), "book")
+					time.Sleep(time.Duration(d.For) * time.Second)
+					mu.Lock()
+					defer mu.Unlock()
+					ownerOfStepKey[key] = d.Endpoint
+					if d.Fails {
+						w.WriteHeader(http.StatusBadGateway)
+					} else {
+						handled[d.Endpoint]++
+					}
+				}))
+				all.Go(func() {
+					time.Sleep(time.Duration(d.At) * time.Second)
+					w := httptest.NewRecorder()
+					handler.ServeHTTP(w, eventAt(d.Endpoint))
+					mu.Lock()
+					defer mu.Unlock()
+					acknowledged[d.Endpoint] = acknowledged[d.Endpoint] || w.Code == http.StatusOK
+				})
+			}
+			all.Wait()
+		}, deduphttp.Retention(7*time.Second))
+		for endpoint, isAcknowledged := range acknowledged {
+			if handled[endpoint] > 1 || isAcknowledged != (handled[endpoint] == 1) {
+				rt.Errorf("%s has handled the event %d times, and acknowledged it: %t", endpoint, handled[endpoint], isAcknowledged)
+			}
+		}
+		if len(ownerOfStepKey) != len(acknowledged) {
+			rt.Errorf("%d endpoints had the step keys %v", len(acknowledged), ownerOfStepKey)
+		}
+	})
+}
+
+func TestAStoredEventStaysDoneAtEveryEndpoint(t *testing.T) {
+	onWebhook(t, func(s *site) {
+		stored := func(context.Context) ([]byte, error) { return []byte(goldenResponse), nil }
+		must(s, storetest.ErrOf(dedup.Do(s.Context(), s.g, "7:webhook,4:bank,1:e,", stored)))
+		for _, endpoint := range []string{"a.example/hook", "b.example/other"} {
+			s.want(eventAt(endpoint), "201 replayed paid")
+		}
+		must(s, s.g.Forget(s.Context(), dedup.Key("webhook", "bank", "e")))
+		s.want(eventAt("a.example/hook"), "200 run 1")
+	})
+}
+
+func TestAnEventWhoseBodyWasTakenIsNotDone(t *testing.T) {
+	inHeader := func(r *http.Request) string { return r.Header.Get("Event") }
+	for _, id := range []func(*http.Request) string{inHeader, eventID} {
+		for _, opts := range [][]deduphttp.IdempotencyOption{nil, {deduphttp.OptionalKey()}} {
+			for _, length := range []int64{int64(len(`{"id":"e"}`)), -1} {
+				onSite(t, func(s *site) {
+					s.protect = deduphttp.Webhook(s.g, "bank", id, append(opts, s.logger)...)
+					taken := post("/hook", "", "Event", "e", "Content-Type", typeJSON)
+					taken.ContentLength = length
+					s.want(taken, "500 internal")
+					s.want(post("/hook", `{"id":"e"}`, "Event", "e"), "200 run 1")
+				})
+			}
+		}
+	}
+	// A signature check may parse a form, which the handler then finds.
+	onSite(t, func(s *site) {
+		s.protect = deduphttp.Webhook(s.g, "bank", func(r *http.Request) string { return r.FormValue("id") })
+		for _, length := range []int64{4, -1} {
+			r := post("/hook", "id=e")
+			r.ContentLength = length
+			must(s, r.ParseForm())
+			s.want(r, "200 ")
+		}
 	})
 }
 

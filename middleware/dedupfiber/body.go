@@ -1,0 +1,92 @@
+package dedupfiber
+
+import (
+	"bytes"
+	"io"
+	"net/http"
+	"net/url"
+
+	"github.com/gofiber/fiber/v3"
+	"github.com/valyala/fasthttp"
+)
+
+// attachBody gives r the body as it was sent, and leaves it in c for the handler.
+func attachBody(c fiber.Ctx, r *http.Request) {
+	request := c.Request()
+	if !request.IsBodyStream() {
+		// If the server has parsed a multipart form, this encodes it again, at another length.
+		body := request.Body()
+		r.Body, r.ContentLength = io.NopCloser(bytes.NewReader(body)), int64(len(body))
+		return
+	}
+	r.Body, r.ContentLength = io.NopCloser(&streamedBody{ctx: c}), -1
+	if !c.IsMultipart() {
+		// By this, deduphttp notices a body that outer middleware has taken from the stream.
+		r.ContentLength = max(int64(request.Header.ContentLength()), -1)
+	}
+}
+
+// A streamedBody leaves the request's stream alone until it is read, since the request may need no protection.
+type streamedBody struct {
+	ctx    fiber.Ctx
+	unread *bytes.Reader // nil until the first Read
+	err    error
+}
+
+func (b *streamedBody) Read(p []byte) (int, error) {
+	if b.unread == nil {
+		var body []byte
+		body, b.err = bufferBody(b.ctx)
+		b.unread = bytes.NewReader(body)
+	}
+	if b.err != nil {
+		return 0, b.err
+	}
+	return b.unread.Read(p)
+}
+
+func bufferBody(c fiber.Ctx) ([]byte, error) {
+	request := c.Request()
+	if !request.IsBodyStream() { // a webhook's id has read it
+		return request.Body(), nil
+	}
+	// With StreamRequestBody the server enforces no limit, and Body would return an error as its text.
+	limit := int64(c.App().Config().BodyLimit)
+	body, err := io.ReadAll(http.MaxBytesReader(nil, io.NopCloser(request.BodyStream()), limit))
+	if err != nil {
+		return nil, err
+	}
+	if len(body) == 0 && c.IsMultipart() {
+		return encodeParsedForm(c)
+	}
+	request.SetBodyStream(bytes.NewReader(body), len(body))
+	return body, nil
+}
+
+// encodeParsedForm is for a multipart form that outer middleware has read from the stream.
+func encodeParsedForm(c fiber.Ctx) ([]byte, error) {
+	form, err := c.MultipartForm()
+	if err != nil {
+		return nil, err
+	}
+	var body bytes.Buffer
+	err = fasthttp.WriteMultipartForm(&body, form, string(c.Request().Header.MultipartFormBoundary()))
+	return body.Bytes(), err
+}
+
+// A fiberParser reads what Fiber does and net/http does not: a form such as "note=50% off", and a compressed body.
+type fiberParser struct{ ctx fiber.Ctx }
+
+func (fiberParser) ParseValues(text string) url.Values {
+	var args fasthttp.Args
+	args.Parse(text)
+	values := url.Values{}
+	for name, value := range args.All() {
+		values.Add(string(name), string(value))
+	}
+	return values
+}
+
+func (p fiberParser) DecodeBody(limit int64) ([]byte, error) {
+	return p.ctx.Request().BodyUncompressedWithLimit(int(limit))
+}

@@ -1,0 +1,57 @@
+package deduphttp_test
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"github.com/dedup/dedup/middleware/deduphttp"
+)
+
+func TestARequestWithoutAKeyPassesUntouched(t *testing.T) {
+	inHeader := deduphttp.KeyFrom(func(r *http.Request) string { return r.Header.Get("Request-Id") })
+	for _, opts := range [][]deduphttp.IdempotencyOption{nil, {inHeader}} {
+		withKeys(t, func(s *site) {
+			sent, client := post("/pay", "more than the limit", "User", ""), httptest.NewRecorder()
+			body := sent.Body
+			s.work = func(w http.ResponseWriter, r *http.Request) {
+				if w != client || r != sent || r.Body != body {
+					s.Error("the handler has got another writer, request or body")
+				}
+				_, _ = io.Copy(w, r.Body)
+			}
+			s.ServeHTTP(client, sent)
+			if got := describe(client.Result()); got != "200 more than the limit" {
+				s.Errorf("got %q", got)
+			}
+			s.want(keyed("k", "Request-Id", "k", "User", ""), "401 unknown-caller")
+			s.want(keyed("k", "Request-Id", "k"), "413 body-too-large")
+			s.want(keyed(`"k`, "Request-Id", `"k`, "User", ""), "401 unknown-caller")
+		}, append(opts, deduphttp.OptionalKey(), deduphttp.MaxBody(4))...)
+	}
+}
+
+func TestAnOptionalKeyIsLookedForAsFarAsMaxBody(t *testing.T) {
+	firstWord := deduphttp.KeyFrom(func(r *http.Request) (key string) {
+		_, _ = fmt.Fscan(r.Body, &key)
+		return strings.Trim(key, "-")
+	})
+	withKeys(t, func(s *site) {
+		s.work = func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }
+		s.want(post("/pay", "- and more than the limit", "User", ""), "200 - and more than the limit$")
+		s.want(post("/pay", "k tea"), "200 k tea$")
+		s.want(post("/pay", "k tea"), "200 replayed k tea$")
+
+		// In these the key may stand where it could not be read.
+		s.want(post("/pay", "----------------k"), "413 body-too-large")
+		broken, taken := post("/pay", "--k"), post("/pay", "")
+		broken.Body = io.NopCloser(io.MultiReader(strings.NewReader("--"), iotest.ErrReader(io.ErrUnexpectedEOF)))
+		s.want(broken, "400 unreadable-body")
+		taken.ContentLength = 5
+		s.want(taken, "500 internal")
+	}, firstWord, deduphttp.OptionalKey(), deduphttp.MaxBody(8))
+}
