@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/dedup/dedup/middleware/internal/ran"
 	"github.com/dedup/dedup/middleware/internal/retry"
 )
 
@@ -72,6 +73,9 @@ func (c *client) intercept(ctx context.Context, method string, req, reply any, c
 
 // invitesRetry also returns the delay that the server has asked for.
 func invitesRetry(s *status.Status, trailer metadata.MD) (delay time.Duration, invites bool) {
+	if retry.WouldRunAgain(trailer.Get(ran.Trailer)) {
+		return 0, false
+	}
 	invites = s.Code() == codes.Unavailable
 	for _, detail := range s.Details() {
 		switch detail := detail.(type) {

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"google.golang.org/grpc"
@@ -18,8 +19,8 @@ import (
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/test/bufconn"
 
-	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testnet"
 	"github.com/dedup/dedup/middleware/dedupgrpc"
@@ -29,27 +30,78 @@ func (s *service) retrying(opts ...dedupgrpc.ClientOption) {
 	s.conn = s.dial(grpc.WithUnaryInterceptor(dedupgrpc.UnaryClientInterceptor(opts...)))
 }
 
-func TestWhatTheClientRetries(t *testing.T) {
-	down := status.Error(codes.Unavailable, "down")
-	for want, first := range map[string]error{
-		"run 2":       down,
-		"Aborted":     status.Error(codes.Aborted, "the handler's own"),
-		"Internal":    status.Error(codes.Internal, "broken"),
-		"Unavailable": dedup.Final("closed", down), // whose replay is not retried
-	} {
-		serve(t, func(s *service) {
-			s.retrying()
-			keys, began := map[string]bool{}, time.Now()
-			s.work = func(ctx context.Context) error {
-				if keys[strings.Join(metadata.ValueFromIncomingContext(ctx, "idempotency-key"), " ")] = true; s.runs.Load() == 1 {
-					return first
-				}
-				return nil
+// An answer is what a plain server, with no interceptor, gives to one try.
+type answer struct {
+	err     error
+	trailer []string // pairs of a name and a value
+}
+
+var errDown = status.Error(codes.Unavailable, "down")
+
+// A plainServer leaves each try to a function.
+type plainServer struct {
+	pb.UnimplementedTestServiceServer
+	answer func(context.Context) answer
+}
+
+func (s *plainServer) EmptyCall(ctx context.Context, _ *pb.Empty) (*pb.Empty, error) {
+	given := s.answer(ctx)
+	_ = grpc.SetTrailer(ctx, metadata.Pairs(given.trailer...)) // fails only if the client has gone
+	return &pb.Empty{}, given.err
+}
+
+// dialPlain starts a plain server in memory, and connects to it through intercept.
+func dialPlain(t *testing.T, target string, intercept grpc.UnaryClientInterceptor, answer func(context.Context) answer) pb.TestServiceClient {
+	listener, server := bufconn.Listen(1<<16), grpc.NewServer()
+	pb.RegisterTestServiceServer(server, &plainServer{answer: answer})
+	go func() { _ = server.Serve(listener) }()
+	t.Cleanup(server.Stop)
+	conn, err := grpc.NewClient("passthrough:///"+target, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithUnaryInterceptor(intercept),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return listener.DialContext(ctx) }))
+	must(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	return pb.NewTestServiceClient(conn)
+}
+
+// playFirst makes a call whose first try gets first, and whose second succeeds. It returns the last code, and when each try came.
+func playFirst(t *testing.T, first answer) (code codes.Code, times []time.Duration) {
+	synctest.Test(t, func(t *testing.T) {
+		keys, began := map[string]bool{}, time.Now()
+		client := dialPlain(t, "shop", dedupgrpc.UnaryClientInterceptor(), func(ctx context.Context) answer {
+			keys[strings.Join(metadata.ValueFromIncomingContext(ctx, "idempotency-key"), " ")] = true
+			times = append(times, time.Since(began))
+			if len(times) == 1 {
+				return first
 			}
-			if s.want(s.call(s.as("ann"), 0), want); len(keys) != 1 || time.Since(began) > time.Second {
-				s.Errorf("it took %v, with the keys %v", time.Since(began), keys)
-			}
+			return answer{}
 		})
+		_, err := client.EmptyCall(t.Context(), &pb.Empty{})
+		code = status.Code(err)
+		if len(keys) != 1 || keys[""] {
+			t.Errorf("the tries have the keys %v", keys)
+		}
+	})
+	return code, times
+}
+
+func TestWhatTheClientRetries(t *testing.T) {
+	for name, test := range map[string]struct {
+		first answer
+		want  codes.Code
+	}{
+		"Unavailable":                {answer{err: errDown}, codes.OK},
+		"the handler's own Aborted":  {answer{err: status.Error(codes.Aborted, "conflict")}, codes.Aborted},
+		"Internal":                   {answer{err: status.Error(codes.Internal, "broken")}, codes.Internal},
+		"an outcome that is unknown": {answer{err: status.Error(codes.Unknown, "it may have run")}, codes.Unknown},
+		"a replay":                   {answer{errDown, []string{"idempotent-replayed", "true"}}, codes.Unavailable},
+		"a handler that ran":         {answer{errDown, []string{"dedup-ran", "true"}}, codes.Unavailable},
+		"one with a pushback":        {answer{errDown, []string{"dedup-ran", "true", "grpc-retry-pushback-ms", "10"}}, codes.Unavailable},
+		"one that passes a mark up":  {answer{errDown, []string{"dedup-ran", "resumable", "dedup-ran", "true"}}, codes.Unavailable},
+		"a resumable handler":        {answer{errDown, []string{"dedup-ran", "resumable"}}, codes.OK},
+	} {
+		if got, times := playFirst(t, test.first); got != test.want || times[len(times)-1] > time.Second {
+			t.Errorf("after %s: %v, with tries at %v, want %v", name, got, times, test.want)
+		}
 	}
 }
 

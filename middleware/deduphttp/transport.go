@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/middleware/internal/ran"
 	"github.com/dedup/dedup/middleware/internal/retry"
 )
 
@@ -130,6 +131,10 @@ func (t *transport) try(r *http.Request, body io.ReadCloser) (resp *http.Respons
 	if resp, err = t.base.RoundTrip(attempt); err != nil {
 		// HTTP/2 has no types for the errors of a lost connection, so nearly any error after a connection counts as one.
 		return nil, !isLasting(err) && (connected.Load() || isNetworkFault(err)), err
+	}
+	if retry.WouldRunAgain(resp.Header.Values(ran.Header)) {
+		// This comes before the body is read, since not even a body that breaks off is a reason to run the handler twice.
+		return resp, false, nil
 	}
 	if err := readAhead(resp); err != nil {
 		return nil, !isLasting(err), err

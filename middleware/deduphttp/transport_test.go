@@ -133,6 +133,36 @@ func TestWhatTransportRetries(t *testing.T) {
 	}
 }
 
+// breakingOff gives the status and headers of whole, and a body that ends too soon.
+func breakingOff(whole answer) answer {
+	return func() (*http.Response, error) {
+		resp, err := whole()
+		resp.Body = io.NopCloser(iotest.ErrReader(io.ErrUnexpectedEOF))
+		return resp, err
+	}
+}
+
+func TestTransportDoesNotRunAHandlerAgain(t *testing.T) {
+	for name, test := range map[string]struct {
+		first answer
+		want  string
+	}{
+		"a 502":                       {replying(502, "Dedup-Ran", "true"), "502 body"},
+		"a 503 with Retry-After":      {replying(503, "Dedup-Ran", "true", "Retry-After", "1"), "503 body"},
+		"a 409 that was passed up":    {replying(409, "Dedup-Ran", "true", "Dedup-Refusal", "urn:dedup:in-flight"), "409 body"},
+		"a body that breaks off":      {breakingOff(replying(500, "Dedup-Ran", "true")), "unexpected EOF"},
+		"values that a proxy joined":  {replying(503, "Dedup-Ran", "resumable, true"), "503 body"},
+		"an outcome that is unknown":  {replying(410, "Dedup-Refusal", "urn:dedup:no-response"), "410 body"},
+		"a resumable 503":             {replying(503, "Dedup-Ran", "resumable"), "201 body"},
+		"a resumable 500":             {replying(500, "Dedup-Ran", "resumable"), "500 body"},
+		"a resumable one that breaks": {breakingOff(replying(503, "Dedup-Ran", "resumable")), "201 body"},
+	} {
+		if s, got := play(t, nil, test.first, replying(201)); got != test.want {
+			t.Errorf("after %s: %q in %d tries, want %q", name, got, len(s.keys), test.want)
+		}
+	}
+}
+
 func TestWhichRequestsGetAKeyAndRetries(t *testing.T) {
 	set := func(change func(*http.Request)) func(*http.Request) *http.Request {
 		return func(r *http.Request) *http.Request { change(r); return r }
