@@ -45,9 +45,10 @@ func Resumable() CallOption { return call.NewOption(call.Resumable, 0) }
 
 // callSettings applies opts to the Guard's defaults.
 func (g *Guard) callSettings(method string, ttl time.Duration, opts []CallOption, allowed ...call.OptionName) (call.Settings, error) {
-	return call.Apply(call.Settings{TTL: ttl, Retention: g.config.Retention, MaxRun: g.config.MaxRun}, method, opts, allowed...)
+	defaults := call.Settings{TTL: ttl, Retention: g.config.Retention, MaxRun: g.config.MaxRun, KeepsOverdue: g.config.keepsOverdue}
+	return call.Apply(defaults, method, opts, allowed...)
 }
 
 func leaseTerms(s call.Settings) lease.Terms {
-	return lease.Terms{TTL: s.TTL, MaxRun: s.MaxRun, Fingerprint: s.Fingerprint}
+	return lease.Terms{TTL: s.TTL, MaxRun: s.MaxRun, KeepsOverdue: s.KeepsOverdue, Fingerprint: s.Fingerprint}
 }

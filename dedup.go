@@ -40,6 +40,7 @@ func newGuard(store backend.Store, config config) *Guard {
 		Timeout:      config.Timeout,
 		Logger:       config.logger,
 		OnLost:       g.observeLost,
+		OnOverdue:    g.observeOverdue,
 		OnLateRecord: g.observeLateRecord,
 		OnFence:      g.observeFence,
 	})

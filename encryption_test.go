@@ -85,6 +85,9 @@ func TestEncryption(t *testing.T) {
 				}
 				first, second, last := w.withKeys(oldKey, newKey), w.withKeys(newKey, oldKey), w.withKeys(newKey)
 				want(w.g, "clear", 1, nil)
+				if inClear := w.storedFor(secret.kind, "clear"); !bytes.Contains(inClear, []byte("secret")) {
+					w.Errorf("the store has %q", inClear)
+				}
 				want(first, "clear", 1, nil)
 
 				want(first, "old", 2, nil)
@@ -93,14 +96,15 @@ func TestEncryption(t *testing.T) {
 				want(second, "old", 2, nil)
 
 				want(second, "new", 3, nil)
-				want(first, "new", 3, nil)
+				want(first, "new", 3, nil) // which seals a step under the old key
+				want(second, "new", 3, nil)
 				want(last, "new", 3, nil)
 
 				sealed := w.storedFor(secret.kind, "new")
 				if bytes.Contains(sealed, make([]byte, 16)) {
 					w.Errorf("the salt is not random: %x", sealed)
 				}
-				if bytes.Contains(sealed, []byte("secret")) || !bytes.Contains(w.storedFor(secret.kind, "clear"), []byte("secret")) {
+				if bytes.Contains(sealed, []byte("secret")) {
 					w.Errorf("the store has %q", sealed)
 				}
 				w.put(secret.kind, "copied", sealed)
@@ -196,6 +200,74 @@ func TestEncryptionKeysAreCheckedCopiedAndHidden(t *testing.T) {
 		}
 		if text := fmt.Sprint(g); strings.Contains(text, "1 1 1") {
 			w.Errorf("a Guard prints as %s", text)
+		}
+	})
+}
+
+func TestStepsSurviveARotationWhileTheirCallIsRetried(t *testing.T) {
+	for name, secret := range secrets {
+		if secret.kind != record.KindJournal {
+			continue
+		}
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(w *world) {
+				must(w, errOf(secret.call(w.ctx, w.withKeys(oldKey, newKey), "k", func() {})))
+				for range 3 { // None of these attempts gets as far as the step.
+					pass(12 * time.Hour)
+					w.want(errOf(w.withKeys(newKey, oldKey).Once(w.ctx, "k", takes(0, errWork), dedup.Resumable())), errWork)
+				}
+				got, err := secret.call(w.ctx, w.withKeys(newKey), "k", func() { w.Error("the step ran again") })
+				if got != "secret" || err != nil {
+					w.Errorf("the step gave %q, %v", got, err)
+				}
+			})
+		})
+	}
+}
+
+func TestATakeoverInAMoveSealsBothCopiesAnew(t *testing.T) {
+	onEitherStore(t, func(m *move, net *network, _, _ *dedup.Guard) {
+		step := func() (string, error) { return "secret", nil }
+		must(m, errOf(inUnfinishedCall(m.ctx, storetest.New(m, m.oldNet, dedup.WithEncryption(oldKey)), "k", "charge", step)))
+		both := storetest.New(m, m.net, dedup.WithPrevious(m.oldNet), dedup.WithEncryption(newKey, oldKey))
+		m.want(errOf(both.Once(m.ctx, "k", takes(0, errWork), dedup.Resumable())), errWork)
+		got, err := inUnfinishedCall(m.ctx, storetest.New(m, net, dedup.WithEncryption(newKey)), "k", "charge", func() (string, error) { return "again", nil })
+		if got != "secret" || err != nil {
+			m.Errorf("the step gave %q, %v", got, err)
+		}
+	})
+}
+
+func TestATakeoverLeavesAStepThatItCannotOpen(t *testing.T) {
+	inWorld(t, func(w *world) {
+		must(w, errOf(inUnfinishedCall(w.ctx, w.withKeys(oldKey), "k", "charge", func() (string, error) { return "secret", nil })))
+		again := func() (string, error) { return "again", nil }
+		for _, g := range []*dedup.Guard{w.g, w.withKeys(newKey)} {
+			w.want(errOf(inUnfinishedCall(w.ctx, g, "k", "charge", again)), dedup.ErrEncrypted)
+		}
+		if got, err := inUnfinishedCall(w.ctx, w.withKeys(oldKey), "k", "charge", again); got != "secret" {
+			w.Errorf("the step gave %q, %v", got, err)
+		}
+	})
+}
+
+func TestATakeoverSealsStepsInClearAsFarAsTheyFit(t *testing.T) {
+	inWorld(t, func(w *world) {
+		// With their quotes, these leave 60 bytes: room to seal one of them.
+		results := [][2]string{{"first", "secret"}, {"second", strings.Repeat("x", 480<<10-70)}}
+		for _, r := range results {
+			must(w, errOf(inUnfinishedCall(w.ctx, w.g, "k", r[0], func() (string, error) { return r[1], nil })))
+		}
+		for _, r := range results {
+			got, err := inUnfinishedCall(w.ctx, w.withKeys(newKey), "k", r[0], func() (string, error) { return "again", nil })
+			if got != r[1] {
+				w.Errorf("the step %s gave %.10q, %v", r[0], got, err)
+			}
+		}
+		journal, err := record.DecodeJournal(w.storedFor(record.KindJournal, "k"))
+		must(w, err)
+		if first, second := journal.Steps[0].Tag, journal.Steps[1].Tag; first != record.SealedResult || second != record.Result {
+			w.Errorf("the steps have the tags %c and %c", first, second)
 		}
 	})
 }

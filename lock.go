@@ -67,13 +67,13 @@ func (l *Lock) Extend(ctx context.Context, ttl time.Duration) error {
 	})
 }
 
-// KeepAlive renews the lock until stop or Release is called, or [MaxRun] has
-// passed since Acquire. It does not release: after stop the lock lasts for up to
-// one more TTL. Always call stop.
+// KeepAlive renews the lock until stop or Release is called, or a [MaxRun] that you
+// have set has passed since Acquire. It does not release: after stop the lock lasts
+// for up to one more TTL. Always call stop, or the lock is held until the Guard is closed.
 //
-// held ends with ctx, though renewal does not, and when renewal ends. It also
-// ends, with the cause [ErrLeaseLost], before the lock can pass to someone else.
-// [Fence] works on it.
+// held ends with ctx, though renewal does not, and when renewal ends. It also ends,
+// with the cause [ErrLeaseLost], before the lock can pass to someone else, and without
+// a MaxRun an hour after Acquire, though the lock is then still renewed. [Fence] works on it.
 func (l *Lock) KeepAlive(ctx context.Context) (held context.Context, stop func()) {
 	held, k := l.lease.Keep(ctx)
 	return held, k.Stop

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"pgregory.net/rapid"
@@ -13,6 +14,7 @@ import (
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/memory"
+	"github.com/dedup/dedup/internal/storetest"
 )
 
 // A user makes calls, and remembers its locks and tokens.
@@ -124,6 +126,56 @@ func TestTwoNeighbouringDeploysActAsOneGuard(t *testing.T) {
 			if got, want := call(&moving, g), call(&staying, alone); got != want {
 				t.Fatalf("the call gave %s, and with one store %s", got, want)
 			}
+		}
+	})
+}
+
+// Each step has a retention of its own, so a key's state often expires in one store and stands in the other.
+func TestStatesExpireInAMoveAsInOneStore(t *testing.T) {
+	type call struct {
+		after, retention time.Duration
+		from, steps      int
+		onNeighbour      bool
+	}
+	anyWalk := rapid.Custom(func(t *rapid.T) call {
+		return call{
+			after:       rapid.SampledFrom([]time.Duration{0, 0, time.Hour, 3 * time.Hour}).Draw(t, "after"),
+			retention:   rapid.SampledFrom([]time.Duration{time.Hour, 2 * time.Hour, 9 * time.Hour}).Draw(t, "retention"),
+			from:        rapid.IntRange(0, 2).Draw(t, "from"),
+			steps:       rapid.SampledFrom([]int{1, 1, 1, 2, 40}).Draw(t, "steps"), // some are longer than the trail
+			onNeighbour: rapid.Bool().Draw(t, "on the neighbour"),
+		}
+	})
+	rapid.Check(t, func(rt *rapid.T) {
+		walks := rapid.SliceOfN(anyWalk, 30, 30).Draw(rt, "walks")
+		neighboursStore := rapid.IntRange(0, 1).Draw(rt, "the neighbour's store")
+		var difference string
+		synctest.Test(t, func(t *testing.T) {
+			stores := []backend.Store{memory.New(memory.Options{}), memory.New(memory.Options{})}
+			both := storetest.New(t, stores[1], dedup.WithPrevious(stores[0]), dedup.WithRetention(time.Hour))
+			neighbour := storetest.New(t, stores[neighboursStore])
+			alone := storetest.New(t, memory.New(memory.Options{}))
+			for n, walk := range walks {
+				time.Sleep(walk.after)
+				g := both
+				if walk.onNeighbour {
+					g = neighbour
+				}
+				from := []string{"", "x", "y"}[walk.from]
+				for range walk.steps {
+					to := map[string]string{"": "x", "x": "y", "y": "x"}[from]
+					got := fmt.Sprint(g.Transition(t.Context(), "k", from, to, dedup.Retention(walk.retention)))
+					want := fmt.Sprint(alone.Transition(t.Context(), "k", from, to, dedup.Retention(walk.retention)))
+					if got != want {
+						difference = fmt.Sprintf("walk %d gave %s, and with one store %s", n, got, want)
+						return
+					}
+					from = to
+				}
+			}
+		})
+		if difference != "" {
+			rt.Fatal(difference)
 		}
 	})
 }

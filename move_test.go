@@ -1,6 +1,7 @@
 package dedup_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"log/slog"
@@ -293,7 +294,7 @@ func TestAStateThatIsAheadOnAnotherBranchIsNotCarriedOver(t *testing.T) {
 
 func TestAStepWhoseWriteToEitherStoreIsUnansweredHasAnUnknownOutcome(t *testing.T) {
 	onEitherStore(t, func(m *move, net *network, _, _ *dedup.Guard) {
-		net.set(func(c storeCall) fate { return fate{cut: c.method != "Get"} })
+		net.set(func(c storeCall) fate { return fate{cut: bytes.HasSuffix(c.value, []byte("new"))} })
 		m.want(m.g.Transition(m.ctx, "k", "", "new"), dedup.ErrUnknownOutcome)
 	})
 }

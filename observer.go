@@ -39,7 +39,7 @@ const (
 	OpForget     Op = "forget"
 	OpFence      Op = "fence"
 	OpTransition Op = "transition"
-	OpRenew      Op = "renew"     // reported only when running work loses its lease
+	OpRenew      Op = "renew"     // reported only when running work loses its lease, or is overdue
 	OpRecord     Op = "record"    // a recording that went on after its Do returned
 	OpFailOpen   Op = "fail_open" // see [Guard.ReportFailOpen]
 )
@@ -61,6 +61,7 @@ const (
 	OutcomeNoResult     Outcome = "no_result"
 	OutcomeWrongState   Outcome = "wrong_state" // a StateError
 	OutcomeLeaseLost    Outcome = "lease_lost"
+	OutcomeOverdue      Outcome = "overdue" // work was cancelled after the default hour, and keeps its key
 	OutcomeUnavailable  Outcome = "unavailable"
 	OutcomeInvalid      Outcome = "invalid"
 	OutcomeCanceled     Outcome = "canceled" // the caller's context ended
@@ -125,6 +126,10 @@ func (g *Guard) observe(ctx context.Context, op Op, outcome Outcome, start time.
 
 func (g *Guard) observeLost(ctx context.Context, start time.Time, cause error) {
 	g.observe(ctx, OpRenew, OutcomeLeaseLost, start, cause)
+}
+
+func (g *Guard) observeOverdue(ctx context.Context, start time.Time, cause error) {
+	g.observe(ctx, OpRenew, OutcomeOverdue, start, cause)
 }
 
 func (g *Guard) observeLateRecord(ctx context.Context, start time.Time, err error) {

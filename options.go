@@ -41,10 +41,16 @@ func WithTokenTTL(d time.Duration) Option {
 	return func(c *config) error { return call.SetDuration(&c.TokenTTL, "token TTL", d) }
 }
 
-// WithRetention sets how long a result of [Do] or a state of [Guard.Transition]
-// is kept. A duplicate that comes later counts as new. The default is 24 h.
+// WithRetention sets how long a result of [Do] or a state of [Guard.Transition] is kept.
+// A duplicate that comes later counts as new. The default is 24 h for a result, and 90 days for a state.
 func WithRetention(d time.Duration) Option {
-	return func(c *config) error { return call.SetDuration(&c.Retention, "retention", d) }
+	return func(c *config) error {
+		if err := call.SetDuration(&c.Retention, "retention", d); err != nil {
+			return err
+		}
+		c.stateRetention = c.Retention
+		return nil
+	}
 }
 
 // WithLease sets how long the key of a [Do] stays blocked after its process dies.
@@ -53,10 +59,15 @@ func WithLease(d time.Duration) Option {
 	return func(c *config) error { return call.SetDuration(&c.Lease, "lease", d) }
 }
 
-// WithMaxRun sets how long after its claim [Do] or [Lock.KeepAlive] gives up on
-// the work: its context is cancelled and renewal ends. The default is 1 h.
+// WithMaxRun sets how long after its claim [Do] or [Lock.KeepAlive] gives up on the work: its
+// context is cancelled and renewal ends, so a duplicate may run beside work that does not stop.
+//
+// By default, work is cancelled and reported after 1 h, and keeps its key until it returns.
 func WithMaxRun(d time.Duration) Option {
-	return func(c *config) error { return call.SetDuration(&c.MaxRun, "max run", d) }
+	return func(c *config) error {
+		c.keepsOverdue = false
+		return call.SetDuration(&c.MaxRun, "max run", d)
+	}
 }
 
 // WithTimeout limits one store operation, retries included. The default is 5 s.
@@ -79,7 +90,8 @@ func WithCodec(codec Codec) Option {
 // the responses that middleware keeps. Each key is 32 random bytes. The first seals, and each opens.
 // Records that were stored in clear still open. One that no key opens gives [ErrEncrypted].
 //
-// To rotate, deploy (old, new) everywhere and then (new, old). Drop the old key once the longest retention has passed.
+// To rotate, deploy (old, new) everywhere and then (new, old). Drop the old key when the longest
+// retention, MaxRun and lease together have passed since the last process that sealed with it exited.
 //
 // It keeps results from those who can read the store or its backups. Those who can write to it can still
 // forge a record in clear. Names of steps, states and fingerprints are not encrypted, and nor is an inbox.
@@ -130,7 +142,8 @@ func WithLogger(logger *slog.Logger) Option {
 //
 // A move is three deploys: the old store alone, the new one with the old as previous, and the new
 // one alone. Only neighbours may run side by side. The second must last for the longest retention
-// or TTL, counted from the exit of the first's last process. Meanwhile calls need both stores.
+// or TTL, counted from the exit of the first's last process. For the states of [Guard.Transition] that
+// is 90 days by default. Meanwhile calls need both stores.
 func WithPrevious(store backend.Store) Option {
 	return func(c *config) error {
 		if store == nil {
@@ -157,6 +170,9 @@ var durationParams = []struct {
 
 type config struct {
 	Settings
+	stateRetention time.Duration // of Transition; the same as Retention if the user has set that
+	keepsOverdue   bool          // the user has not set MaxRun
+
 	codec     Codec
 	keys      seal.Keys
 	observers []Observer
@@ -176,8 +192,10 @@ func newConfig(opts []Option, params map[string]string) (config, error) {
 			MaxRun:    time.Hour,
 			Timeout:   5 * time.Second,
 		},
-		codec:  codec.JSON{},
-		logger: slog.Default(),
+		stateRetention: 90 * 24 * time.Hour,
+		keepsOverdue:   true,
+		codec:          codec.JSON{},
+		logger:         slog.Default(),
 	}
 	for _, opt := range opts {
 		if opt == nil {

@@ -3,6 +3,7 @@ package dedup
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/dedup/dedup/internal/call"
 	"github.com/dedup/dedup/internal/journal"
@@ -15,7 +16,12 @@ import (
 // openJournal gives scope its journal, and returns the context for work that may now begin.
 func (g *Guard) openJournal(work context.Context, scope *call.Scope, l *lease.Lease, s call.Settings) (context.Context, error) {
 	// The journal lasts through the longest attempt, and then for as long as its retries may come.
-	terms := journal.Terms{Key: g.storedKey(record.KindJournal, scope.Key), Fingerprint: s.Fingerprint, TTL: s.Retention + s.MaxRun + s.TTL}
+	terms := journal.Terms{
+		Key:         g.storedKey(record.KindJournal, scope.Key),
+		Fingerprint: s.Fingerprint,
+		TTL:         s.Retention + s.MaxRun + s.TTL,
+		Keys:        g.config.keys,
+	}
 	var err error
 	if scope.Journal, err = journal.Open(work, g.client, l, terms); err == nil {
 		// A holder that was paused may find no journal because its successor has finished.
@@ -23,6 +29,9 @@ func (g *Guard) openJournal(work context.Context, scope *call.Scope, l *lease.Le
 	}
 	switch cause := context.Cause(work); {
 	case err == nil:
+		if s.KeepsOverdue {
+			g.keepJournal(l, scope.Journal, s.MaxRun)
+		}
 		return context.WithValue(work, resumingGuard{}, g), nil
 	case errors.Is(cause, ErrLeaseLost):
 		return nil, lease.Unavailable(cause)
@@ -31,6 +40,17 @@ func (g *Guard) openJournal(work context.Context, scope *call.Scope, l *lease.Le
 	default:
 		return nil, err
 	}
+}
+
+// keepJournal is for an attempt that may hold its key for longer than the maxRun in the journal's TTL.
+// It refreshes the journal when half of that is used up, which leaves the other half for failures.
+func (g *Guard) keepJournal(l *lease.Lease, j *journal.Journal, maxRun time.Duration) {
+	l.AfterEachRenewal(func(ctx context.Context) {
+		err := j.Refresh(ctx, maxRun/2)
+		if err != nil && ctx.Err() == nil {
+			g.config.logger.WarnContext(ctx, "dedup: the steps of running work could not be stored again, and may expire", "key", l.Key(), "error", err)
+		}
+	})
 }
 
 // removeJournal takes one of the journal's two ways to remove itself.

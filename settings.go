@@ -8,7 +8,7 @@ type Settings struct {
 	Namespace string
 	LockTTL   time.Duration
 	TokenTTL  time.Duration
-	Retention time.Duration
+	Retention time.Duration // of results; states have 90 days unless it was set
 	Lease     time.Duration
 	MaxRun    time.Duration
 	Timeout   time.Duration

@@ -21,8 +21,8 @@ var errOvertaken = unknownOutcome(lease.Unavailable(fmt.Errorf("the key took mor
 // one succeeds. The others get [ErrDuplicate] if the state is to, and otherwise
 // a [*StateError]. An empty from starts a key. A state has up to 255 bytes.
 //
-// It accepts [Retention]. Each step restarts the retention, and when that is over
-// the key has no state again.
+// A state lasts for 90 days from its step, unless the call has a [Retention] or the
+// Guard was given one. After that the key has no state again.
 func (g *Guard) Transition(ctx context.Context, key, from, to string, opts ...CallOption) error {
 	return g.call(ctx, OpTransition, func() error {
 		if err := checkKey("key", key); err != nil {
@@ -31,7 +31,7 @@ func (g *Guard) Transition(ctx context.Context, key, from, to string, opts ...Ca
 		if err := checkStep(from, to); err != nil {
 			return err
 		}
-		c, err := g.callSettings("Transition", 0, opts, call.Retention)
+		c, err := call.Apply(call.Settings{Retention: g.config.stateRetention}, "Transition", opts, call.Retention)
 		if err != nil {
 			return err
 		}
@@ -39,8 +39,8 @@ func (g *Guard) Transition(ctx context.Context, key, from, to string, opts ...Ca
 		rand.Read(s.id[:])
 
 		var verdict error
-		if previous := g.client.Previous(); previous != nil {
-			verdict, err = s.takeInBoth(ctx, previous, g.client)
+		if g.client.Previous() != nil {
+			verdict, err = g.takeInBoth(ctx, &s)
 		} else {
 			err = g.client.Retry(ctx, func(a lease.Attempt) (err error) {
 				verdict, err = s.try(a)
@@ -99,7 +99,7 @@ func (s *step) try(a lease.Attempt) (verdict, err error) {
 		if isOver {
 			return verdict, nil
 		}
-		reply := a.Do(s.replacing(s.standing, s.after(r)))
+		reply := a.Do(replacing(s.key, s.standing, s.after(r), s.retention))
 		if !reply.SentAt.IsZero() {
 			s.sent, s.base = true, r.Steps
 		}
@@ -112,7 +112,7 @@ func (s *step) try(a lease.Attempt) (verdict, err error) {
 
 // judge returns the call's answer, or else the record that the step is to follow.
 func (s *step) judge() (r record.State, isOver bool, verdict error) {
-	r, unreadable := record.DecodeState(s.standing)
+	r, unreadable := record.DecodeStateOrBlank(s.standing)
 	switch {
 	case unreadable != nil:
 		return r, true, unreadable
@@ -137,52 +137,10 @@ func (s *step) after(r record.State) []byte {
 	return record.State{Steps: r.Steps + 1, Trail: trail, State: s.to}.Encode()
 }
 
-func (s *step) replacing(old, value []byte) dispatch.Op {
+// replacing returns the write that puts value in the place of old, which may be nil.
+func replacing(key string, old, value []byte, ttl time.Duration) dispatch.Op {
 	if old == nil {
-		return dispatch.Op{Kind: dispatch.Create, Key: s.key, Value: value, TTL: s.retention}
+		return dispatch.Op{Kind: dispatch.Create, Key: key, Value: value, TTL: ttl}
 	}
-	return dispatch.Op{Kind: dispatch.Swap, Key: s.key, Old: old, Value: value, TTL: s.retention}
-}
-
-// takeInBoth is try during a move. Some processes step in the previous store alone, or some in the new
-// one alone. So a step is written to the previous store, where it meets the first kind, and counts
-// once it has been carried over to the new, where it meets the second. Anyone may carry it over.
-func (s *step) takeInBoth(ctx context.Context, previous, current *lease.Client) (verdict, err error) {
-	// In this order, the previous store's value is never older than the new store's.
-	if s.standing, err = current.Get(ctx, s.key); err != nil {
-		return nil, err
-	}
-	old, err := previous.Get(ctx, s.key)
-	for err == nil {
-		if isAhead, unreadable := descends(old, s.standing); unreadable != nil {
-			return unreadable, nil
-		} else if isAhead {
-			s.standing, _, err = current.Send(ctx, s.replacing(s.standing, old), dispatch.Begun)
-			continue
-		}
-		r, isOver, verdict := s.judge()
-		if isOver {
-			return verdict, nil
-		}
-		var sent bool
-		if old, sent, err = previous.Send(ctx, s.replacing(old, s.after(r)), dispatch.Begun); sent {
-			s.sent, s.base = true, r.Steps
-		}
-	}
-	return nil, err
-}
-
-// descends reports whether one stored state has come from another, which may be nil, by one step or more.
-// A step that lost a race in the new store has not, though it stays in the previous one.
-func descends(later, earlier []byte) (bool, error) {
-	l, err := record.DecodeState(later)
-	if err != nil {
-		return false, err
-	}
-	e, err := record.DecodeState(earlier)
-	if err != nil || l.Steps <= e.Steps {
-		return false, err
-	}
-	distance := l.Steps - e.Steps
-	return earlier == nil || distance >= record.TrailLength || l.Trail[distance] == e.Trail[0], nil
+	return dispatch.Op{Kind: dispatch.Swap, Key: key, Old: old, Value: value, TTL: ttl}
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend/memory"
+	"github.com/dedup/dedup/internal/storetest"
 )
 
 func (w *world) wantState(want string) {
@@ -51,6 +52,33 @@ func TestEachStepRestartsTheRetention(t *testing.T) {
 		pass(1)
 		w.wantState("")
 	})
+}
+
+func TestAStateLasts90DaysUnlessARetentionIsGiven(t *testing.T) {
+	const day = 24 * time.Hour
+	for name, c := range map[string]struct {
+		url      string
+		opts     []dedup.Option
+		callOpts []dedup.CallOption
+		lasts    time.Duration
+	}{
+		"by default":   {url: "memory://", lasts: 90 * day},
+		"in a move":    {url: "memory://?previous=memory%3A%2F%2F", lasts: 90 * day},
+		"in the URL":   {url: "memory://?retention=24h", lasts: day},
+		"to the Guard": {url: "memory://", opts: []dedup.Option{dedup.WithRetention(day)}, lasts: day},
+		"to the call":  {url: "memory://", callOpts: []dedup.CallOption{dedup.Retention(day)}, lasts: day},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(w *world) {
+				g := storetest.Open(w, c.url, c.opts...)
+				must(w, g.Transition(w.ctx, "k", "", "paid", c.callOpts...))
+				pass(c.lasts - 1)
+				w.want(g.Transition(w.ctx, "k", "", "paid"), dedup.ErrDuplicate)
+				pass(1)
+				must(w, g.Transition(w.ctx, "k", "", "paid"))
+			})
+		})
+	}
 }
 
 func TestStepWhoseReplyIsLostWhileOthersGoOn(t *testing.T) {

@@ -400,6 +400,22 @@ func TestHoldsWhileInFlightElsewhere(t *testing.T) {
 	}
 }
 
+func TestAHandlerThatOutlastsTheHourHasNoSecondRun(t *testing.T) {
+	onLine(t, func(l *line) {
+		l.work = func(context.Context) error {
+			time.Sleep(90 * time.Minute)
+			return nil
+		}
+		first := make(chan mq.Verdict)
+		go func() { first <- l.consumer().Process(l.Context(), order) }()
+		time.Sleep(70 * time.Minute)
+		l.want(order, mq.Ack, 1) // a redelivery, which waits for the first run
+		if v := <-first; v.Action != mq.Ack {
+			l.Errorf("the first delivery got the action %d", v.Action)
+		}
+	})
+}
+
 func TestOutage(t *testing.T) {
 	onLine(t, func(l *line) {
 		l.work = func(context.Context) error { return l.store.Close() }

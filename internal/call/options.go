@@ -66,6 +66,9 @@ type Settings struct {
 	InOrder     bool
 	Private     bool
 
+	// KeepsOverdue means that work keeps its key after MaxRun. It is so unless the user has set a MaxRun.
+	KeepsOverdue bool
+
 	host record.Fingerprint // Apply adds it to Fingerprint
 }
 
@@ -91,6 +94,7 @@ func (s *Settings) apply(opt Option) error {
 	case Retention:
 		return SetDuration(&s.Retention, string(opt.name), opt.duration)
 	case MaxRun:
+		s.KeepsOverdue = false
 		return SetDuration(&s.MaxRun, string(opt.name), opt.duration)
 	case Wait:
 		if opt.duration < 0 {

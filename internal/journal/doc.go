@@ -18,6 +18,8 @@
 //  5. After a write has failed, no further step of the attempt runs.
 //  6. During a move each store has a copy, and a write counts once it is in both. It goes to the new
 //     store first, and a removal goes there last. A holder takes over what the two have between them.
+//  7. The journal outlasts its holder's claim by the retention. Its TTL covers MaxRun, and a holder
+//     that may keep its claim for longer refreshes it.
 //
 // Concurrent steps share writes: one is on its way at a time, and carries all changes so far.
 // Journal.mu is not held while the store is called.

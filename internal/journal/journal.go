@@ -12,6 +12,7 @@ import (
 	"github.com/dedup/dedup/internal/dispatch"
 	"github.com/dedup/dedup/internal/lease"
 	"github.com/dedup/dedup/internal/record"
+	"github.com/dedup/dedup/internal/seal"
 )
 
 // ErrMismatch is dedup.ErrMismatch.
@@ -24,6 +25,7 @@ type Terms struct {
 	Key         string // as stored
 	Fingerprint record.Fingerprint
 	TTL         time.Duration
+	Keys        seal.Keys // the Guard's
 }
 
 // A Journal is one attempt's hold on the steps of a call. It is safe for concurrent use.
@@ -34,10 +36,11 @@ type Journal struct {
 	created bool
 
 	// Whoever has put a value in turn may write, and owns the fields below it.
-	turn   chan struct{}
-	copies []*storedCopy // one for each store, in the order of a write (invariant 6)
-	writes uint64
-	saved  uint64 // how many of the changes the store is known to have
+	turn      chan struct{}
+	copies    []*storedCopy // one for each store, in the order of a write (invariant 6)
+	writes    uint64
+	saved     uint64    // how many of the changes the store is known to have
+	writtenAt time.Time // when the last write began that reached every copy
 
 	mu      sync.Mutex
 	steps   []*step
@@ -88,17 +91,23 @@ func (j *Journal) save(ctx context.Context, changes uint64) error {
 		if j.saved >= changes {
 			return nil
 		}
-		steps, changes := j.snapshot()
-		j.writes++
-		value := j.encode(steps)
-		for _, c := range j.copies {
-			if err := j.replace(ctx, c, value); err != nil {
-				return err
-			}
-		}
-		j.saved = changes
-		return nil
+		return j.write(ctx)
 	})
+}
+
+// write stores all changes so far. It needs the turn.
+func (j *Journal) write(ctx context.Context) error {
+	began := time.Now()
+	steps, changes := j.snapshot()
+	j.writes++
+	value := j.encode(steps)
+	for _, c := range j.copies {
+		if err := j.replace(ctx, c, value); err != nil {
+			return err
+		}
+	}
+	j.saved, j.writtenAt = changes, began
+	return nil
 }
 
 func (j *Journal) replace(ctx context.Context, c *storedCopy, value []byte) error {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"slices"
+	"time"
 
 	"github.com/dedup/dedup/internal/dispatch"
 	"github.com/dedup/dedup/internal/lease"
@@ -12,7 +13,7 @@ import (
 
 // Open creates the journal, or takes over the one that stands (invariant 2). l is the lease on the call's key.
 func Open(ctx context.Context, client *lease.Client, l *lease.Lease, terms Terms) (*Journal, error) {
-	j := &Journal{lease: l, terms: terms, owner: record.NewNonce(), turn: make(chan struct{}, 1)}
+	j := &Journal{lease: l, terms: terms, owner: record.NewNonce(), turn: make(chan struct{}, 1), writtenAt: time.Now()}
 	for _, store := range slices.Backward(client.Stores()) {
 		j.copies = append(j.copies, &storedCopy{client: store})
 	}
@@ -56,6 +57,7 @@ func (j *Journal) successor(ctx context.Context) (record.Journal, error) {
 	if !found.Fingerprint.Matches(j.terms.Fingerprint) {
 		return found, ErrMismatch
 	}
+	j.reseal(found.Steps)
 	j.writes++
 	found.Owner, found.Writes = j.owner, j.writes
 	return found, nil

@@ -36,6 +36,8 @@ type Config struct {
 
 	// OnLost hears of running work that has lost its lease.
 	OnLost func(ctx context.Context, start time.Time, cause error)
+	// OnOverdue hears of work that was cancelled at MaxRun, and keeps its lease.
+	OnOverdue func(ctx context.Context, start time.Time, cause error)
 	// OnLateRecord hears how a recording ended that went on after its call had returned.
 	OnLateRecord func(ctx context.Context, start time.Time, err error)
 	// OnFence hears of each call of [Lease.Fence], whose caller has only a context.

@@ -12,7 +12,7 @@ func (l *Lease) Err() error {
 	switch {
 	case l.client.Err() != nil:
 		return errClosing
-	case l.untilMaxRun() <= 0:
+	case l.isGivenUp():
 		return errMaxRun
 	case l.isOver() || l.left() <= Margin(l.terms.TTL):
 		return ErrLost

@@ -34,7 +34,8 @@
 //     goroutine that does so never calls the store, so no store can delay it.
 //  5. A win is reported only with a third of the TTL left. An older one is renewed first.
 //  6. A claim is renewed until its work has returned and its record has had one timeout to
-//     land, also after the caller has hung up. Only MaxRun and Close end that sooner.
+//     land, also after the caller has hung up. Only Close ends that sooner, and MaxRun
+//     unless the terms keep overdue work.
 //  7. A record or a release is never dropped to make room. It is tried until the store answers,
 //     or it is too old to be of use. While too many are waiting, claims are refused.
 //  8. A release waits for the outcome of its claim, or it could arrive first. After a stray,

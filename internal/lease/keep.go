@@ -13,6 +13,7 @@ import (
 
 var (
 	errMaxRun  = fmt.Errorf("%w: the work ran for longer than MaxRun", ErrLost)
+	errOverdue = fmt.Errorf("%w: the work ran for longer than MaxRun, and keeps its key only until it returns", ErrLost)
 	errClosing = fmt.Errorf("%w: the Guard is %w", ErrLost, backend.ErrClosed)
 )
 
@@ -32,6 +33,7 @@ type Keeper struct {
 	caller     leaseContext
 	cancelWork context.CancelCauseFunc
 	recording  atomic.Bool
+	isOverdue  atomic.Bool
 
 	// previous keeps the same keys in the previous store, during a move. Its work's context is
 	// this one's caller, so either can cancel the work (invariant 10).
@@ -102,6 +104,26 @@ func (k *Keeper) untilRenewal() time.Duration {
 
 func (l *Lease) untilMaxRun() time.Duration { return l.terms.MaxRun - time.Since(l.start) }
 
+// isGivenUp reports whether MaxRun has ended the lease's renewal.
+func (l *Lease) isGivenUp() bool { return !l.terms.KeepsOverdue && l.untilMaxRun() <= 0 }
+
+// AfterEachRenewal is for a record that must last as long as the lease. upkeep runs on a goroutine
+// of its own, so that it cannot delay a renewal. Its context ends when the keeper stops.
+func (l *Lease) AfterEachRenewal(upkeep func(context.Context)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.upkeep = upkeep
+}
+
+func (l *Lease) startUpkeep(ctx context.Context) {
+	l.mu.Lock()
+	upkeep := l.upkeep
+	l.mu.Unlock()
+	if upkeep != nil {
+		l.client.life.spawn(func() { upkeep(ctx) })
+	}
+}
+
 // wake starts the keeper's goroutines, which end at Stop and not with the caller's context (invariant 6).
 func (k *Keeper) wake() {
 	life := k.lease.client.life
@@ -162,17 +184,20 @@ func (k *Keeper) watch(running context.Context) {
 	}
 }
 
-// check returns for how long the work may go on, or cancels it and returns 0.
+// check cancels the work if it is time to. It returns when to check again, or 0 if the lease is no longer safe.
 func (k *Keeper) check() time.Duration {
 	l := k.lease
 	safe, allowed := k.held.left()-Margin(l.terms.TTL), l.untilMaxRun()
 	switch {
 	case l.client.Err() != nil:
 		k.cancelWork(errClosing)
-	case allowed <= 0:
+	case allowed <= 0 && !l.terms.KeepsOverdue:
 		k.lose(errMaxRun)
 	case safe <= 0:
 		k.lose(ErrLost)
+	case allowed <= 0:
+		k.cancelOverdue()
+		return safe
 	default:
 		return min(safe, allowed)
 	}
@@ -181,10 +206,13 @@ func (k *Keeper) check() time.Duration {
 
 // renew goes on after the work is cancelled. Work that is slow to stop is safer
 // with its claim than without.
-func (k *Keeper) renew(running context.Context) {
+func (k *Keeper) renew(ctx context.Context) {
 	l, c := k.lease, k.lease.client
-	ctx, cancel := context.WithTimeout(running, l.untilMaxRun())
-	defer cancel()
+	if !l.terms.KeepsOverdue {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, l.untilMaxRun())
+		defer cancel()
+	}
 	var pause time.Duration
 	// Pauses are short enough that a store which comes back late still gets a try before the margin.
 	pauses := backoff{limit: min(Margin(l.terms.TTL), maxPause)}
@@ -200,11 +228,29 @@ func (k *Keeper) renew(running context.Context) {
 			pause = pauses.next()
 		case held:
 			pause, pauses.last = 0, 0
+			l.startUpkeep(ctx)
 		case ctx.Err() == nil:
 			l.Lose()
 			return
 		}
 	}
+}
+
+// cancelOverdue cancels work that has reached MaxRun and keeps its lease. That lease can still be lost.
+func (k *Keeper) cancelOverdue() {
+	if k.previous != nil {
+		return // that keeper started first, and cancels this one's work too
+	}
+	// As in lose, these come first.
+	wasOverdue := k.isOverdue.Swap(true)
+	wasQuiet := k.quiet().Load()
+	k.cancelWork(errOverdue)
+	if wasOverdue || wasQuiet {
+		return
+	}
+	config := &k.lease.client.config
+	config.Logger.WarnContext(k.caller.Context, "dedup: work ran for too long and was cancelled; it keeps its key until it returns", "key", k.lease.key, "limit", k.lease.terms.MaxRun)
+	config.OnOverdue(k.caller.Context, k.lease.start, errOverdue)
 }
 
 func (k *Keeper) lose(cause error) {

@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -10,8 +11,11 @@ import (
 // Terms are what a call asks for when it claims a key.
 type Terms struct {
 	TTL         time.Duration
-	MaxRun      time.Duration // from the lease's start until renewal ends
+	MaxRun      time.Duration // from the lease's start until the work is cancelled
 	Fingerprint record.Fingerprint
+
+	// KeepsOverdue has renewal go on after MaxRun, until the work returns.
+	KeepsOverdue bool
 }
 
 // renewalInterval leaves time for a second attempt if the first is not answered.
@@ -44,6 +48,7 @@ type Lease struct {
 	over     bool          // released, or known to be lost
 	fence    uint64        // 0 until asked for
 	keepers  []*Keeper
+	upkeep   func(context.Context) // see AfterEachRenewal
 }
 
 // Key returns the stored key.

@@ -97,7 +97,7 @@ var bugs = []bug{
 	},
 	{
 		"journal not tied to its fingerprint", "internal/journal/open.go",
-		"found.Fingerprint != j.terms.Fingerprint", "false", oneRequest,
+		"!found.Fingerprint.Matches(j.terms.Fingerprint)", "false", oneRequest,
 	},
 	{
 		"intruder's claim taken for a mismatch", "do.go",
@@ -132,8 +132,8 @@ var bugs = []bug{
 		"verdict, priority = nil, dispatch.Begun", "return nil", oneTokenUse,
 	},
 	{
-		"move: step won in the previous store alone", "transition.go",
-		"s.standing, _, err = current.Send(ctx, s.replacing(s.standing, old), dispatch.Begun)", "s.standing = old", oneStepWinner,
+		"move: step won in the previous store alone", "transition_move.go",
+		"return s.writeNewStore(ctx, replacing(s.key, s.standing, s.old, retention))", "s.standing = s.old; return nil", oneStepWinner,
 	},
 	{
 		"move: journals not merged", "internal/journal/merge.go",

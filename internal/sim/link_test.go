@@ -64,8 +64,12 @@ func (l link) identifySender(ctx context.Context) uint64 {
 	return sender
 }
 
-// identifyKey names a token's random key after the caller that issued it.
+// identifyKey names a token's random key after the caller that issued it. The keys of marks are
+// random too, and all get one name.
 func (l link) identifyKey(ctx context.Context, key string) uint64 {
+	if isMarkKey(key) {
+		return 0
+	}
 	if !isTokenKey(key) {
 		return hashOf(key)
 	}

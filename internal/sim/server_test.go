@@ -35,6 +35,7 @@ const longestClaim = 4 * time.Minute
 
 // A stored key has a letter for its method after the namespace.
 func isDoKey(key string) bool    { return strings.HasPrefix(key, "dedup:d:") }
+func isMarkKey(key string) bool  { return strings.HasPrefix(key, "dedup:m:") }
 func isTokenKey(key string) bool { return strings.HasPrefix(key, "dedup:t:") }
 
 // receive puts a request in line, and calls reply with the answers once it has been served.

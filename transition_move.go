@@ -1,0 +1,258 @@
+package dedup
+
+import (
+	"bytes"
+	"context"
+	"time"
+
+	"github.com/dedup/dedup/internal/dispatch"
+	"github.com/dedup/dedup/internal/lease"
+	"github.com/dedup/dedup/internal/record"
+)
+
+// A movingStep is one call of Transition during a move.
+//
+// Some processes step in the previous store alone, or some in the new one alone. So a step is
+// written to the previous store, where it meets the first kind, and counts once it has been carried
+// over to the new, where it meets the second. Anyone may carry it over.
+//
+// Those processes leave an outdated state behind in the other store, and it may outlast the one that
+// replaced it. The states alone cannot tell that from a state which only one store has seen so far.
+// So before a state is written to one store, the other gets a mark for it, which outlasts that write:
+//
+//  1. A state in the previous store that has a mark in the new one was written during the move. It is
+//     carried over only onto the state that it follows. If the new store has anything else, or
+//     nothing, the step has lost or is outdated, and the new store counts.
+//  2. A state in the new store that has a mark in the previous one was carried over from there.
+//     Whatever the previous store has instead, also nothing, is later and counts, unless 1 applies.
+//  3. Before a key's first step, the new store gets a blank for that step to follow, as 1 requires.
+type movingStep struct {
+	*step // its standing value is the new store's
+	// old is the previous store's value. It is always read after standing, so it is never the older of the two.
+	old []byte
+
+	previous, current *lease.Client
+	prefix            record.Prefix
+	// copyRetention is for a copy of a state that has no mark, and whose own retention is unknown.
+	copyRetention time.Duration
+}
+
+// takeInBoth is [step.try] during a move.
+func (g *Guard) takeInBoth(ctx context.Context, single *step) (verdict, err error) {
+	s := movingStep{
+		step:          single,
+		previous:      g.client.Previous(),
+		current:       g.client,
+		prefix:        g.keyPrefix,
+		copyRetention: max(single.retention, g.config.stateRetention),
+	}
+	if s.standing, err = s.current.Get(ctx, s.key); err != nil {
+		return nil, err
+	}
+	if s.old, err = s.previous.Get(ctx, s.key); err != nil {
+		return nil, err
+	}
+	for {
+		isSettled, err := s.reconcile(ctx)
+		if err != nil {
+			return nil, err
+		}
+		if !isSettled {
+			continue
+		}
+		r, isOver, verdict := s.judge()
+		if isOver {
+			return verdict, nil
+		}
+		if err := s.follow(ctx, r); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// reconcile reports whether the new store's value is the key's state. If not, it has made one
+// change or seen one, and must be called again.
+func (s *movingStep) reconcile(ctx context.Context) (isSettled bool, err error) {
+	if bytes.Equal(s.old, s.standing) {
+		return true, nil
+	}
+	inPrevious, err := record.DecodeStateOrBlank(s.old)
+	if err != nil {
+		return false, err
+	}
+	inNew, err := record.DecodeStateOrBlank(s.standing)
+	if err != nil {
+		return false, err
+	}
+
+	retention, isOfTheMove, err := s.readMark(ctx, s.current, inPrevious)
+	switch {
+	case err != nil:
+		return false, err
+	case isOfTheMove && s.standing != nil && inPrevious.Steps == inNew.Steps+1 && descends(inPrevious, inNew):
+		return false, s.carryOver(ctx, inPrevious, retention)
+	case isOfTheMove:
+		return s.confirmNewStore(ctx) // rule 1
+	case descends(inPrevious, inNew):
+		return false, s.carryOver(ctx, inPrevious, s.copyRetention)
+	}
+
+	_, wasCarriedOver, err := s.readMark(ctx, s.previous, inNew)
+	switch {
+	case err != nil:
+		return false, err
+	case !wasCarriedOver:
+		return s.confirmNewStore(ctx)
+	case inPrevious.Steps == 0: // rule 2: the state has expired
+		return false, s.writeNewStore(ctx, dispatch.Op{Kind: dispatch.Delete, Key: s.key, Old: s.standing})
+	default: // rule 2: it has expired, and the key was started again
+		return false, s.carryOver(ctx, inPrevious, s.copyRetention)
+	}
+}
+
+// descends reports whether one state has come from another by one step or more.
+func descends(later, earlier record.State) bool {
+	if later.Steps <= earlier.Steps {
+		return false
+	}
+	distance := later.Steps - earlier.Steps
+	return earlier.Steps == 0 || distance >= record.TrailLength || later.Trail[distance] == earlier.Trail[0]
+}
+
+// confirmNewStore is for a value in the previous store that seems not to count. It may only seem
+// so because others have taken steps since the new store was read, so that is read again.
+func (s *movingStep) confirmNewStore(ctx context.Context) (isSettled bool, err error) {
+	again, err := send(ctx, s.current, dispatch.Op{Kind: dispatch.Get, Key: s.key})
+	switch {
+	case err != nil:
+		return false, err
+	case !bytes.Equal(again, s.standing):
+		return false, s.startOver(ctx, again)
+	case s.standing != nil:
+		return true, nil
+	}
+	// The key has no state, and the previous store's must not be taken for one that follows a blank.
+	s.old, err = send(ctx, s.previous, dispatch.Op{Kind: dispatch.Delete, Key: s.key, Old: s.old})
+	return false, err
+}
+
+// follow writes this step, which follows r, to the previous store. It writes none if the new store changes first.
+func (s *movingStep) follow(ctx context.Context, r record.State) error {
+	judged := s.standing
+	if judged == nil {
+		return s.writeNewStore(ctx, replacing(s.key, nil, record.Blank(), s.retention)) // rule 3
+	}
+	if err := s.renewCopy(ctx, r); err != nil {
+		return err
+	}
+	if !bytes.Equal(s.standing, judged) {
+		return nil
+	}
+	if err := s.writeMark(ctx, s.current, s.id, s.retention); err != nil {
+		return err
+	}
+	old, sent, err := s.previous.Send(ctx, replacing(s.key, s.old, s.after(r), s.retention), dispatch.Begun)
+	s.old = old
+	if sent {
+		s.sent, s.base = true, r.Steps
+	}
+	return err
+}
+
+// renewCopy is for a state that was written to the previous store alone. Its copy may expire sooner
+// than it does, and by rule 1 would then take the step that follows it along.
+func (s *movingStep) renewCopy(ctx context.Context, r record.State) error {
+	if r.Steps == 0 || !bytes.Equal(s.old, s.standing) {
+		return nil
+	}
+	_, isOfTheMove, err := s.readMark(ctx, s.current, r)
+	if err != nil || isOfTheMove {
+		return err
+	}
+	return s.carryOver(ctx, r, s.copyRetention)
+}
+
+// carryOver copies the previous store's value, which is r, to the new store.
+func (s *movingStep) carryOver(ctx context.Context, r record.State, retention time.Duration) error {
+	if err := s.writeMark(ctx, s.previous, r.Trail[0], retention); err != nil {
+		return err
+	}
+	return s.writeNewStore(ctx, replacing(s.key, s.standing, s.old, retention))
+}
+
+func (s *movingStep) writeNewStore(ctx context.Context, op dispatch.Op) error {
+	standing, err := send(ctx, s.current, op)
+	if err != nil {
+		return err
+	}
+	if !bytes.Equal(standing, op.Value) {
+		return s.startOver(ctx, standing)
+	}
+	s.standing = standing
+	return nil
+}
+
+// startOver takes a value that someone else has put into the new store, and reads the previous store after it.
+func (s *movingStep) startOver(ctx context.Context, standing []byte) (err error) {
+	s.standing = standing
+	s.old, err = send(ctx, s.previous, dispatch.Op{Kind: dispatch.Get, Key: s.key})
+	return err
+}
+
+func (s *movingStep) markKey(id record.StepID) string {
+	return s.prefix.Key(record.KindMark, s.key+string(id[:]))
+}
+
+// readMark reports whether store has a mark for the step that led to r, and that step's retention.
+func (s *movingStep) readMark(ctx context.Context, store *lease.Client, r record.State) (retention time.Duration, found bool, err error) {
+	if r.Steps == 0 {
+		return 0, false, nil
+	}
+	if r.Trail[0] == s.id { // this call has written the mark itself
+		return s.retention, true, nil
+	}
+	value, err := send(ctx, store, dispatch.Op{Kind: dispatch.Get, Key: s.markKey(r.Trail[0])})
+	if err != nil || value == nil {
+		return 0, false, err
+	}
+	mark, err := record.DecodeMark(value)
+	return mark.Retention, err == nil, err
+}
+
+// markHeadStart is how long after its mark a state may reach the other store, and still expire first.
+const markHeadStart = 10 * time.Minute
+
+// writeMark makes a step's mark outlast a state that is written next, for retention. It never shortens a mark.
+func (s *movingStep) writeMark(ctx context.Context, store *lease.Client, id record.StepID, retention time.Duration) error {
+	ours := record.Mark{Owner: record.NewNonce(), Retention: retention}
+	var seen []byte
+	for {
+		// The margin is for the two stores' clocks, which may run at different rates.
+		ttl := ours.Retention + lease.Margin(ours.Retention) + markHeadStart
+		value, err := send(ctx, store, replacing(s.markKey(id), seen, ours.Encode(), ttl))
+		if err != nil {
+			return err
+		}
+		if value == nil { // the mark that was seen has expired
+			seen = nil
+			continue
+		}
+		stored, err := record.DecodeMark(value)
+		if err != nil {
+			return err
+		}
+		// A mark that has changed since it was seen is as fresh as ours would be.
+		isFresh := stored.Owner == ours.Owner || seen != nil
+		if isFresh && stored.Retention >= retention {
+			return nil
+		}
+		seen = value
+		ours.Retention = max(retention, stored.Retention)
+	}
+}
+
+// send makes a call that is not refused under load, since that would waste the calls before it.
+func send(ctx context.Context, store *lease.Client, op dispatch.Op) (current []byte, err error) {
+	current, _, err = store.Send(ctx, op, dispatch.Begun)
+	return current, err
+}

@@ -1,0 +1,123 @@
+package dedup_test
+
+import (
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend/memory"
+	"github.com/dedup/dedup/internal/storetest"
+)
+
+var anHour = dedup.Retention(time.Hour)
+
+func (m *move) wantStateIn(g *dedup.Guard, want string) {
+	m.Helper()
+	err := g.Transition(m.ctx, "k", "no such state", "nor this")
+	if found, ok := errors.AsType[*dedup.StateError](err); !ok || found.Current != want {
+		m.Errorf("got %v, want the state %q", err, want)
+	}
+}
+
+// toSwapsOfStates gives f to the calls that replace a state, and to no others.
+func toSwapsOfStates(f fate) func(storeCall) fate {
+	return func(c storeCall) fate {
+		if c.method == "Swap" && strings.Contains(c.key, ":s:") {
+			return f
+		}
+		return fate{}
+	}
+}
+
+func TestAStepThatHasExpiredInOneStoreIsNotWonAgainInTheOther(t *testing.T) {
+	onEitherStore(t, func(m *move, _ *network, there, elsewhere *dedup.Guard) {
+		must(m, m.g.Transition(m.ctx, "k", "", "new"))
+		must(m, there.Transition(m.ctx, "k", "new", "paid", anHour))
+		pass(time.Hour)
+		if err := m.g.Transition(m.ctx, "k", "new", "paid"); err == nil {
+			m.Error("the order was paid twice")
+		}
+		m.wantStateIn(m.g, "")
+		m.wantStateIn(elsewhere, "")
+	})
+}
+
+func TestAStepWhoseCallerGotNoAnswerDoesNotOutliveItsSuccessor(t *testing.T) {
+	onEitherStore(t, func(m *move, _ *network, there, _ *dedup.Guard) {
+		m.net.set(toSwapsOfStates(fate{cut: true}))
+		m.want(m.g.Transition(m.ctx, "k", "", "new"), dedup.ErrUnknownOutcome)
+		m.net.always(fate{})
+		must(m, there.Transition(m.ctx, "k", "new", "paid", anHour))
+		pass(time.Hour)
+		m.wantStateIn(m.g, "")
+	})
+}
+
+func TestAStepThatLostInTheNewStoreDoesNotOutliveTheWinner(t *testing.T) {
+	inMove(t, func(m *move) {
+		must(m, m.g.Transition(m.ctx, "k", "", "new"))
+		m.net.set(toSwapsOfStates(fate{refused: true}))
+		m.want(m.g.Transition(m.ctx, "k", "new", "paid"), dedup.ErrUnknownOutcome)
+		m.net.always(fate{})
+		must(m, m.rival.Transition(m.ctx, "k", "new", "cancelled", anHour))
+		pass(time.Hour)
+		m.wantStateIn(m.g, "")
+	})
+}
+
+func TestAStepThatAnotherCallCarriesOverKeepsItsOwnRetention(t *testing.T) {
+	inMove(t, func(m *move) {
+		m.net.set(toSwapsOfStates(fate{refused: true}))
+		m.want(m.g.Transition(m.ctx, "k", "", "new", dedup.Retention(365*24*time.Hour)), dedup.ErrUnknownOutcome)
+		m.net.always(fate{})
+		m.want(m.g.Transition(m.ctx, "k", "", "new", anHour), dedup.ErrDuplicate)
+		pass(364 * 24 * time.Hour)
+		m.wantStateIn(m.rival, "new")
+	})
+}
+
+func TestANeighbourCanStartAKeyThatAMoveFailedToStart(t *testing.T) {
+	onEitherStore(t, func(m *move, _ *network, there, _ *dedup.Guard) {
+		m.oldNet.set(func(c storeCall) fate { return fate{refused: c.method == "Create"} })
+		m.want(m.g.Transition(m.ctx, "k", "", "lost"), dedup.ErrUnavailable)
+		m.oldNet.always(fate{})
+		must(m, there.Transition(m.ctx, "k", "", "new"))
+		m.wantStateIn(m.g, "new")
+	})
+}
+
+func TestAStateIsNotLostWhenItsCopyExpiresDuringAStep(t *testing.T) {
+	inMove(t, func(m *move) {
+		must(m, m.first.Transition(m.ctx, "k", "", "new", dedup.Retention(365*24*time.Hour)))
+		m.wantStateIn(m.g, "new") // which copies it for 90 days
+		pass(90*24*time.Hour - time.Second)
+		m.oldNet.set(toSwapsOfStates(fate{back: time.Second}))
+		must(m, m.g.Transition(m.ctx, "k", "new", "paid"))
+		m.wantStateIn(m.first, "paid")
+		m.wantStateIn(m.rival, "paid")
+	})
+}
+
+func TestASlowReadOfTheNewStoreDoesNotUndoLaterSteps(t *testing.T) {
+	inMove(t, func(m *move) {
+		other := storetest.New(m, m.store, dedup.WithPrevious(m.oldNet.Store))
+		must(m, other.Transition(m.ctx, "k", "", "new"))
+		m.net.next("Get", fate{back: time.Second})
+		await := start(func() error { return m.g.Transition(m.ctx, "k", "new", "cancelled") })
+		must(m, errors.Join(other.Transition(m.ctx, "k", "new", "paid"), other.Transition(m.ctx, "k", "paid", "shipped")))
+		if err := await(); err == nil {
+			m.Error("an order that has shipped was cancelled")
+		}
+		m.wantStateIn(m.first, "shipped")
+	})
+}
+
+func TestAStateOutlivesTheReplacementOfEitherStoreByAnEmptyOne(t *testing.T) {
+	inMove(t, func(m *move) {
+		must(m, m.g.Transition(m.ctx, "k", "", "new"))
+		m.wantStateIn(storetest.New(m, m.store, dedup.WithPrevious(memory.New(memory.Options{}))), "new")
+		m.wantStateIn(storetest.New(m, memory.New(memory.Options{}), dedup.WithPrevious(m.oldNet)), "new")
+	})
+}
