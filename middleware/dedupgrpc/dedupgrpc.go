@@ -1,8 +1,8 @@
 // Package dedupgrpc runs a unary gRPC method once for each idempotency key, and
 // gives each retry the first response. [UnaryClientInterceptor] is the client's side.
 //
-// It cannot make a handler's effect happen exactly once. If the process dies after
-// the effect, or the handler returns an error after it, a retry runs the handler again.
+// It cannot make a handler's effect happen exactly once. If the process dies after the effect, a retry runs
+// the handler again. So does one that a client makes in spite of the handler's error, or without having got it.
 package dedupgrpc
 
 import (
@@ -10,25 +10,23 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
-	"strings"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/reflect/protoregistry"
-	"google.golang.org/protobuf/types/descriptorpb"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/call"
+	"github.com/dedup/dedup/middleware/internal/hostname"
 	"github.com/dedup/dedup/middleware/internal/idemkey"
 )
 
 const (
 	keyMetadata      = "idempotency-key"
 	replayedMetadata = "idempotent-replayed"
+	pushbackTrailer  = "grpc-retry-pushback-ms"
 )
 
 // A Caller says who made a call, such as the id that an earlier interceptor has
@@ -37,15 +35,17 @@ const (
 type Caller func(context.Context) string
 
 // Everyone is the [Caller] for methods on which all clients share one scope. Any
-// client can then block or replay another's call.
+// client can then block or replay another's call, but gets none of its cookies.
 func Everyone(context.Context) string { return "urn:dedup:everyone" }
 
 // UnaryServerInterceptor runs the handler once for each caller, method and key. The
 // key is in the metadata "idempotency-key", and has at most 255 characters. A retry
-// gets the first response message, with the header "idempotent-replayed: true".
-// An error or a panic from the handler passes through, and frees the key, unless the error is
-// [dedup.Final] or has one of the [FinalCodes]. Then every call gets its status, which is
-// FailedPrecondition for an error without one.
+// gets the first response with the handler's metadata, and the header "idempotent-replayed: true".
+//
+// An error from the handler passes through and frees the key, with trailers that tell clients not to
+// send the call again. If it is [dedup.Final] or has one of the [FinalCodes], every call gets its status,
+// which is FailedPrecondition for an error without one. If the handler panics, or fails after the Guard
+// has cancelled it, the key stays taken, and a retry gets Unknown with the reason UNKNOWN_OUTCOME.
 //
 // Neither a client that hangs up nor its deadline cancels the handler, since the
 // retry is to find the result. [dedup.Fence] and [dedup.StepKey] work on the handler's context.
@@ -59,7 +59,7 @@ func UnaryServerInterceptor(g *dedup.Guard, caller Caller, opts ...Option) grpc.
 	for _, opt := range opts {
 		opt(i)
 	}
-	require(i.resumable != dedup.Resumable() || !i.optionalKey, "Resumable does not go with OptionalKey: a call without a key has nowhere to keep its steps")
+	require(!i.isResumable() || !i.optionalKey, "Resumable does not go with OptionalKey: a call without a key has nowhere to keep its steps")
 	return i.intercept
 }
 
@@ -67,6 +67,8 @@ type interceptor struct {
 	guard           *dedup.Guard
 	caller          Caller
 	methods         []string
+	typos           sync.Map // from a full method that is not among methods to the result of findTypo
+	anyHost         bool
 	keyFrom         func(context.Context, any) string
 	optionalKey     bool
 	wait, retention dedup.CallOption
@@ -76,6 +78,8 @@ type interceptor struct {
 	logger          *slog.Logger
 }
 
+func (i *interceptor) isResumable() bool { return i.resumable == dedup.Resumable() }
+
 func require(ok bool, format string, args ...any) {
 	if !ok {
 		panic("dedupgrpc: " + fmt.Sprintf(format, args...))
@@ -83,7 +87,10 @@ func require(ok bool, format string, args ...any) {
 }
 
 func (i *interceptor) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	if !i.protects(info.FullMethod) {
+	if !i.protects(ctx, info.FullMethod, req) {
+		if err := i.checkMethods(info); err != nil {
+			return nil, i.statusOf(ctx, info.FullMethod, "", err)
+		}
 		return handler(ctx, req)
 	}
 	id, err := i.idOf(ctx, req)
@@ -105,29 +112,33 @@ func (i *interceptor) intercept(ctx context.Context, req any, info *grpc.UnarySe
 		return nil, i.statusOf(ctx, info.FullMethod, key, err)
 	}
 
-	var resp any
-	detached := call.WithDetail(detach(ctx), encodeStatus)
-	result, err := dedup.Do(detached, i.guard, key, func(ctx context.Context) (_ []byte, err error) {
-		if resp, err = handler(ctx, req); err != nil {
-			return nil, i.markFinal(err)
-		}
-		return encodeResponse(resp), nil
-	}, dedup.Fingerprint(fingerprint), i.wait, i.retention, i.resumable)
-	if result.Ran {
-		return resp, withFinalStatus(err)
-	}
-	if err == nil {
-		resp, err = decodeResponse(result.Value)
-	}
-	if err != nil && !isFinal(err) {
+	a := &attempt{interceptor: i, handler: handler, req: req, stream: newHandlerStream(ctx), isShared: caller == Everyone(ctx)}
+	detached := call.WithDetail(a.stream.detachedContext(), encodeStatus)
+	result, err := dedup.Do(detached, i.guard, key, a.run, dedup.Fingerprint(fingerprint), i.wait, i.retention, i.resumable,
+		dedup.CallOption(call.NewHost(i.hostOf(ctx))), dedup.CallOption(call.NewPrivate()))
+	switch {
+	case a.began:
+		return a.resp, withFinalStatus(a.err)
+	case isFinal(err):
+		storedMetadataOf(err).replay(ctx, true)
+		return nil, withFinalStatus(err)
+	case err != nil:
 		return nil, i.statusOf(ctx, info.FullMethod, key, err)
 	}
-	replayed := metadata.Pairs(replayedMetadata, "true")
-	_ = grpc.SetHeader(ctx, replayed) // fails if they were sent, or the client has gone
+	resp, err := replayResponse(ctx, info, result.Value)
 	if err != nil {
-		_ = grpc.SetTrailer(ctx, replayed) // by which a client tells this status from a lost connection's
+		return nil, i.statusOf(ctx, info.FullMethod, key, err)
 	}
-	return resp, withFinalStatus(err)
+	return resp, nil
+}
+
+// hostOf returns "" for a call that may be the retry of one to any host.
+func (i *interceptor) hostOf(ctx context.Context) string {
+	authority := metadata.ValueFromIncomingContext(ctx, ":authority")
+	if i.anyHost || len(authority) == 0 {
+		return ""
+	}
+	return hostname.Of(authority[0])
 }
 
 // keyOf is part of the stored format.
@@ -138,31 +149,4 @@ func (i *interceptor) idOf(ctx context.Context, req any) (string, error) {
 		return idemkey.Parse(i.keyFrom(ctx, req))
 	}
 	return idemkey.Parse(metadata.ValueFromIncomingContext(ctx, keyMetadata)...)
-}
-
-func (i *interceptor) protects(fullMethod string) bool {
-	if i.methods != nil {
-		return slices.Contains(i.methods, fullMethod)
-	}
-	return mayHaveEffects(fullMethod)
-}
-
-func mayHaveEffects(fullMethod string) bool {
-	if method := describe(fullMethod); method != nil {
-		if opts, _ := method.Options().(*descriptorpb.MethodOptions); opts.GetIdempotencyLevel() == descriptorpb.MethodOptions_NO_SIDE_EFFECTS {
-			return false
-		}
-	}
-	return !strings.HasPrefix(fullMethod, "/grpc.health.v1.Health/")
-}
-
-// describe returns nil for what no generated code in this program has registered.
-func describe(fullMethod string) protoreflect.MethodDescriptor {
-	serviceName, methodName, _ := strings.Cut(strings.TrimPrefix(fullMethod, "/"), "/")
-	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(serviceName))
-	service, ok := found.(protoreflect.ServiceDescriptor)
-	if !ok {
-		return nil
-	}
-	return service.Methods().ByName(protoreflect.Name(methodName))
 }

@@ -54,6 +54,7 @@ type service struct {
 	dial  func(...grpc.DialOption) *grpc.ClientConn
 	runs  atomic.Int32
 	work  func(context.Context) error // may be nil
+	outer grpc.UnaryServerInterceptor // may be nil
 }
 
 func (s *service) UnaryCall(ctx context.Context, req *pb.SimpleRequest) (*pb.SimpleResponse, error) {
@@ -72,12 +73,22 @@ func (s *service) EmptyCall(context.Context, *pb.Empty) (*pb.Empty, error) {
 }
 
 func serve(t *testing.T, test func(s *service), opts ...dedupgrpc.Option) {
+	serveWith(t, user, nil, test, opts...)
+}
+
+func serveWith(t *testing.T, caller dedupgrpc.Caller, guardOpts []dedup.Option, test func(s *service), opts ...dedupgrpc.Option) {
 	synctest.Test(t, func(t *testing.T) {
 		s, listener := &service{T: t, store: memory.New(memory.Options{})}, bufconn.Listen(1<<20)
 		t.Cleanup(func() { _ = s.store.Close() })
-		s.g = storetest.New(t, s.store)
+		s.g = storetest.New(t, s.store, guardOpts...)
 		opts := append(opts, dedupgrpc.Logger(slog.New(slog.DiscardHandler)))
-		server := grpc.NewServer(grpc.UnaryInterceptor(dedupgrpc.UnaryServerInterceptor(s.g, user, opts...)))
+		outer := func(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+			if s.outer == nil {
+				return next(ctx, req)
+			}
+			return s.outer(ctx, req, info, next)
+		}
+		server := grpc.NewServer(grpc.ChainUnaryInterceptor(outer, dedupgrpc.UnaryServerInterceptor(s.g, caller, opts...)))
 		pb.RegisterTestServiceServer(server, s)
 		grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 		go func() { _ = server.Serve(listener) }()
@@ -143,28 +154,6 @@ func TestReplaysWithinItsScope(t *testing.T) {
 		time.Sleep(time.Hour)
 		s.want(s.call(s.as("ann", "k"), 3), "run 5")
 	}, dedupgrpc.Retention(time.Hour))
-}
-
-// Metadata often carries credentials, and the store is not encrypted.
-func TestHandlersMetadataIsNeitherStoredNorReplayed(t *testing.T) {
-	serve(t, func(s *service) {
-		s.work = func(ctx context.Context) error {
-			md := metadata.Pairs("token", "secret")
-			return errors.Join(grpc.SetHeader(ctx, md), grpc.SendHeader(ctx, md), grpc.SetTrailer(ctx, md))
-		}
-		for _, want := range []string{"[secret secret] [secret]", "[] []"} {
-			var header, trailer metadata.MD
-			_, err := pb.NewTestServiceClient(s.conn).UnaryCall(s.as("ann", "k"), &pb.SimpleRequest{}, grpc.Header(&header), grpc.Trailer(&trailer))
-			must(s, err)
-			s.want(fmt.Sprint(header["token"], trailer["token"]), want)
-		}
-		result, err := dedup.Do(s.Context(), s.g, dedup.Key("grpc", "ann", pb.TestService_UnaryCall_FullMethodName, "k"),
-			func(context.Context) ([]byte, error) { return nil, nil }, dedup.Fingerprint([]byte{}))
-		must(s, err)
-		if !result.Replayed || strings.Contains(string(result.Value), "secret") {
-			s.Errorf("stored %q", result.Value)
-		}
-	})
 }
 
 func TestRefusals(t *testing.T) {
@@ -248,16 +237,67 @@ func TestOptionalKeyFromTheRequest(t *testing.T) {
 	}))
 }
 
+func TestACallWithoutAnOptionalKeyIsUntouched(t *testing.T) {
+	serve(t, func(s *service) {
+		must(s, s.store.Close())
+		s.work = func(ctx context.Context) error {
+			if _, hasDeadline := ctx.Deadline(); !hasDeadline {
+				s.Error("the handler has lost the client's deadline")
+			}
+			must(s, grpc.SetSendCompressor(ctx, "identity"))
+			must(s, grpc.SetTrailer(ctx, metadata.Pairs("grpc-retry-pushback-ms", "7")))
+			return errOutage
+		}
+		anonymous, cancel := context.WithTimeout(s.Context(), time.Hour)
+		defer cancel()
+		s.want(s.exchange(anonymous), "Unavailable map[] map[grpc-retry-pushback-ms:[7]]")
+	}, dedupgrpc.OptionalKey())
+}
+
+func TestAKeyIsTiedToItsHost(t *testing.T) {
+	serve(t, func(s *service) {
+		s.want(s.callAt("a.example:443"), "run 1")
+		s.want(s.callAt("b.example:443"), "InvalidArgument MISMATCH")
+		for _, same := range []string{"A.Example.:8443", "192.0.2.7:443", "[::1]:443"} {
+			s.want(s.callAt(same), "run 1 replayed")
+		}
+	})
+	serve(t, func(s *service) {
+		s.want(s.callAt("a.example"), "run 1")
+		s.want(s.callAt("b.example"), "run 1 replayed")
+	}, dedupgrpc.AnyHost())
+	serve(t, func(s *service) {
+		s.work = func(ctx context.Context) error {
+			return errors.Join(storetest.ErrOf(dedup.StepKey(ctx, "charge")), errOutage)
+		}
+		s.want(s.callAt("a.example"), "Unavailable")
+		s.work = nil
+		s.want(s.callAt("b.example"), "InvalidArgument MISMATCH")
+		s.want(s.callAt("a.example"), "run 2")
+	}, dedupgrpc.Resumable())
+}
+
+// callAt names a host in the call. The connection is to the test's own server all the same.
+func (s *service) callAt(authority string) string {
+	s.conn = s.dial(grpc.WithAuthority(authority))
+	return s.call(s.as("ann", "k"), 0)
+}
+
 func TestMethods(t *testing.T) {
 	serve(t, func(s *service) {
 		s.want(s.call(s.as("ann"), 0), "InvalidArgument MISSING_KEY")
 		must(s, storetest.ErrOf(pb.NewTestServiceClient(s.conn).EmptyCall(s.Context(), &pb.Empty{})))
 	}, dedupgrpc.Methods(pb.TestService_UnaryCall_FullMethodName))
 
-	for _, name := range []string{"UnaryCall", "grpc.testing.TestService/UnaryCall", "/grpc.testing.TestService/UnaryCal", "/grpc.testing.TestServic/UnaryCall", pb.TestService_FullDuplexCall_FullMethodName} {
+	for _, name := range []string{"UnaryCall", "grpc.testing.TestService/UnaryCall", "/grpc.testing.TestService/UnaryCal", "/grpc.testing.TestServic/UnaryCall",
+		"/grpc.tseting.TestService/UnaryCall", "/TestService/UnaryCall", "/shop.Orders", "/shop.Orders/Place/", pb.TestService_FullDuplexCall_FullMethodName} {
 		if message := storetest.PanicOf(func() { dedupgrpc.Methods(name) }); !strings.Contains(message, name) {
 			t.Errorf("Methods(%q) panics with %q", name, message)
 		}
+	}
+	// These may be services of gogo/protobuf.
+	if message := storetest.PanicOf(func() { dedupgrpc.Methods("/shop.Orders/Place", "/grpc.health.v2.Health/Check") }); strings.Contains(message, "dedupgrpc") {
+		t.Errorf("Methods panics with %q", message)
 	}
 }
 

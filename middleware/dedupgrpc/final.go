@@ -15,7 +15,7 @@ import (
 	"github.com/dedup/dedup/internal/call"
 )
 
-// A final error's status is stored beside it, as this version byte and a google.rpc.Status.
+// A final error's status is stored beside it, as this version byte and a google.rpc.Status. That of a call, but not of a step, also has its metadata.
 const statusVersion = 1
 
 type statusError interface {
@@ -28,7 +28,7 @@ func isFinal(err error) bool {
 	return ok
 }
 
-// markFinal applies FinalCodes to a handler's error.
+// markFinal applies FinalCodes to a handler's error, which may be nil.
 func (i *interceptor) markFinal(err error) error {
 	if isFinal(err) || !call.Every(err, i.hasFinalCode) {
 		return err
@@ -63,13 +63,23 @@ func withFinalStatus(err error) error {
 	return finalWithStatus{err, s}
 }
 
+// A finalWithMetadata brings the handler's metadata to encodeStatus. That also gets the final errors of
+// steps and of nested calls, which are not sealed, and must not hold it.
+type finalWithMetadata struct {
+	error
+	metadata responseMetadata
+}
+
+func (e finalWithMetadata) Unwrap() error { return e.error }
+
 // statusIn returns the status that a final error has or was stored with, or nil.
 func statusIn(err error) *status.Status {
 	var s *status.Status
 	if own, ok := errors.AsType[statusError](err); ok {
 		s = own.GRPCStatus()
 	} else if replay, ok := errors.AsType[*call.Detailed](err); ok {
-		if s = decodeStatus(replay.Detail); err == error(replay) { //nolint:errorlint // the question is whether it is wrapped
+		s, _ = decodeStatus(replay.Detail)
+		if err == error(replay) { //nolint:errorlint // the question is whether it is wrapped
 			return s
 		}
 	}
@@ -90,20 +100,37 @@ func validText(text string) string { return strings.ToValidUTF8(text, "\uFFFD") 
 
 func encodeStatus(err error) []byte {
 	s := statusIn(err)
+	var md responseMetadata
+	if final, ok := errors.AsType[finalWithMetadata](err); ok {
+		s = status.Convert(withFinalStatus(final.error)) // metadata needs a status to be stored in
+		md = final.metadata
+	}
 	if s == nil {
 		return nil
 	}
-	data, err := proto.MarshalOptions{}.MarshalAppend([]byte{statusVersion}, s.Proto())
+	p := s.Proto()
+	p.ProtoReflect().SetUnknown(nil) // another service's, which would be read as metadata
+	data, err := proto.MarshalOptions{}.MarshalAppend([]byte{statusVersion}, p)
 	if err != nil {
 		return nil
 	}
-	return data
+	return md.appendTo(data)
 }
 
-func decodeStatus(data []byte) *status.Status {
+func decodeStatus(data []byte) (*status.Status, responseMetadata) {
 	var p spb.Status
 	if data[0] != statusVersion || proto.Unmarshal(data[1:], &p) != nil {
-		return nil
+		return nil, responseMetadata{}
 	}
-	return status.FromProto(&p)
+	md := decodeMetadata(p.ProtoReflect().GetUnknown())
+	p.ProtoReflect().SetUnknown(nil)
+	return status.FromProto(&p), md
+}
+
+// storedMetadataOf takes the replay of a final error.
+func storedMetadataOf(err error) (md responseMetadata) {
+	if replay, ok := errors.AsType[*call.Detailed](err); ok {
+		_, md = decodeStatus(replay.Detail)
+	}
+	return md
 }

@@ -77,6 +77,17 @@ func TestAStoredStatusIsRead(t *testing.T) {
 	})
 }
 
+// A release that stores no metadata sends it on as unknown fields of a status, which a handler may pass up.
+func TestAStatusCannotBringMetadata(t *testing.T) {
+	serve(t, func(s *service) {
+		p := status.New(codes.NotFound, "no").Proto()
+		p.ProtoReflect().SetUnknown([]byte("\x82\x01\x06\x0a\x01a\x12\x011"))
+		s.work = func(context.Context) error { return status.ErrorProto(p) }
+		s.want(s.exchange(s.as("ann", "k")), "NotFound map[] map[dedup-ran:[true] grpc-retry-pushback-ms:[-1]]")
+		s.want(s.exchange(s.as("ann", "k")), "NotFound map[idempotent-replayed:[true]] map[idempotent-replayed:[true]]")
+	}, dedupgrpc.FinalCodes(codes.NotFound))
+}
+
 func TestAStatusThatIsTooLargeToStoreIsStillFinal(t *testing.T) {
 	serve(t, func(s *service) {
 		s.work = func(context.Context) error {

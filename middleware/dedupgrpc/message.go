@@ -5,52 +5,23 @@ import (
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/protoadapt"
-	"google.golang.org/protobuf/types/known/anypb"
-
-	"github.com/dedup/dedup"
+	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
-// A stored response is this version byte and an Any. That, and the fingerprint,
-// are part of the stored format.
-const responseVersion = 1
+// Messages from gogo/protobuf are known here only by their methods, so that nobody else has to link it.
+// The protobuf module can adapt many of them, but it panics on a customtype, and takes a time.Time for an empty message.
+type (
+	// These two are generated on request.
+	marshaler   interface{ Marshal() ([]byte, error) }
+	unmarshaler interface{ Unmarshal([]byte) error }
 
-// fingerprintOf encodes the request again, so the client's order of fields and of map entries does not count.
-func fingerprintOf(req any) ([]byte, error) {
-	message, ok := messageOf(req)
-	if !ok {
-		return nil, fmt.Errorf("dedupgrpc: the request is a %T, and no protocol buffer", req)
+	// A gogoMessage has the methods that are always generated.
+	gogoMessage interface {
+		XXX_Size() int
+		XXX_Marshal(buffer []byte, deterministic bool) ([]byte, error)
+		XXX_Unmarshal([]byte) error
 	}
-	return proto.MarshalOptions{Deterministic: true}.Marshal(message)
-}
-
-// encodeResponse returns nothing if there is nothing to replay. The work is done all the same.
-func encodeResponse(resp any) []byte {
-	message, ok := messageOf(resp)
-	if !ok {
-		return nil
-	}
-	wrapped, err := anypb.New(message)
-	if err != nil {
-		return nil
-	}
-	data, _ := proto.MarshalOptions{}.MarshalAppend([]byte{responseVersion}, wrapped) // an Any always encodes
-	return data
-}
-
-func decodeResponse(data []byte) (any, error) {
-	if len(data) == 0 {
-		return nil, dedup.ErrNoResult
-	}
-	var wrapped anypb.Any
-	if data[0] != responseVersion || proto.Unmarshal(data[1:], &wrapped) != nil {
-		return nil, fmt.Errorf("dedupgrpc: the stored result is not a response of format version %d", responseVersion)
-	}
-	message, err := wrapped.UnmarshalNew()
-	if err != nil {
-		return nil, fmt.Errorf("%w: %w", dedup.ErrNoResult, err)
-	}
-	return protoadapt.MessageV1Of(message), nil
-}
+)
 
 // messageOf takes the same two kinds of message as gRPC's own codec.
 func messageOf(v any) (proto.Message, bool) {
@@ -59,4 +30,65 @@ func messageOf(v any) (proto.Message, bool) {
 	}
 	message, ok := v.(proto.Message)
 	return message, ok
+}
+
+// descriptorOf returns nil if v is no message. v may be a nil pointer.
+func descriptorOf(v any) protoreflect.MessageDescriptor {
+	message, ok := messageOf(v)
+	if !ok {
+		return nil
+	}
+	return message.ProtoReflect().Descriptor()
+}
+
+// marshal encodes a message with its own code. Only the protobuf module's is sure to be deterministic.
+func marshal(v any) (data []byte, err error) {
+	defer panicToError(&err)
+	switch message := v.(type) {
+	case proto.Message:
+		return marshalAdapted(v)
+	case marshaler:
+		return message.Marshal()
+	case gogoMessage:
+		// XXX_Marshal relies on the sizes that XXX_Size caches. Asked to be deterministic, it refuses a marshaler in a field.
+		return message.XXX_Marshal(make([]byte, 0, message.XXX_Size()), false)
+	default:
+		return marshalAdapted(v)
+	}
+}
+
+func unmarshal(data []byte, into any) (err error) {
+	defer panicToError(&err)
+	switch message := into.(type) {
+	case proto.Message:
+		return unmarshalAdapted(data, into)
+	case unmarshaler:
+		return message.Unmarshal(data)
+	case gogoMessage:
+		return message.XXX_Unmarshal(data)
+	default:
+		return unmarshalAdapted(data, into)
+	}
+}
+
+// marshalAdapted encodes a message with the protobuf module, as gRPC's own codec does.
+func marshalAdapted(v any) (data []byte, err error) {
+	defer panicToError(&err)
+	message, ok := messageOf(v)
+	if !ok {
+		return nil, fmt.Errorf("dedupgrpc: a %T is no protocol buffer", v)
+	}
+	return proto.MarshalOptions{Deterministic: true}.Marshal(message)
+}
+
+func unmarshalAdapted(data []byte, into any) (err error) {
+	defer panicToError(&err)
+	message, _ := messageOf(into)
+	return proto.Unmarshal(data, message)
+}
+
+func panicToError(err *error) {
+	if p := recover(); p != nil {
+		*err = fmt.Errorf("dedupgrpc: the code for a message panicked: %v", p)
+	}
 }

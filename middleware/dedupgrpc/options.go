@@ -3,7 +3,6 @@ package dedupgrpc
 import (
 	"context"
 	"log/slog"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -16,13 +15,14 @@ type Option func(*interceptor)
 
 // Methods protects only these, and lets all others through. A name has the form
 // "/shop.Orders/Place", as in the generated constant Orders_Place_FullMethodName.
+//
+// It panics on a name that it can tell is wrong. The services of gogo/protobuf are known only once they
+// are called: if one lacks a method that is named here, its other methods fail with Internal.
 func Methods(fullNames ...string) Option {
 	require(len(fullNames) > 0, "Methods needs one or more names")
 	for _, name := range fullNames {
 		// A mistyped name would leave its method unprotected.
-		method := describe(name)
-		require(strings.HasPrefix(name, "/") && method != nil && !method.IsStreamingClient() && !method.IsStreamingServer(),
-			`this program has no unary method %q; a name has the form "/package.Service/Method"`, name)
+		require(mayBeUnary(name), `this program has no unary method %q; a name has the form "/package.Service/Method"`, name)
 	}
 	return func(i *interceptor) { i.methods = append(i.methods, fullNames...) }
 }
@@ -33,6 +33,10 @@ func KeyFrom(key func(ctx context.Context, req any) string) Option {
 	require(key != nil, "the function of KeyFrom is nil")
 	return func(i *interceptor) { i.keyFrom = key }
 }
+
+// AnyHost is for a service with several names, whose clients may send a retry to another of them.
+// Without it, a key that was used with one name in ":authority" is refused with another.
+func AnyHost() Option { return func(i *interceptor) { i.anyHost = true } }
 
 // OptionalKey lets a call without a key through, unchecked.
 func OptionalKey() Option { return func(i *interceptor) { i.optionalKey = true } }

@@ -3,6 +3,7 @@ package dedupgrpc
 import (
 	"context"
 	"fmt"
+	"reflect"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/middleware/internal/idemkey"
@@ -11,8 +12,9 @@ import (
 // Peek is [dedup.Peek] for a call that went through [UnaryServerInterceptor], such as a payment whose
 // status a client asks for. T is the type of the response, such as *pb.Receipt. It takes what the [Caller]
 // said of that call, its full method, and its idempotency key. A final error comes with its status.
+// A call that was cut short is done, with an error that is both [dedup.ErrUnknownOutcome] and [dedup.ErrNoResult].
 //
-// Take caller from what you have authenticated, since whoever names another's gets their response.
+// Take caller from what you have authenticated, since whoever names another's gets their response. Hosts are not compared.
 func Peek[T any](ctx context.Context, g *dedup.Guard, caller, fullMethod, idempotencyKey string) (p dedup.Progress[T], err error) {
 	id, err := idemkey.Parse(idempotencyKey)
 	if err != nil {
@@ -22,10 +24,19 @@ func Peek[T any](ctx context.Context, g *dedup.Guard, caller, fullMethod, idempo
 		return p, fmt.Errorf("%w: Peek needs a caller and a method", dedup.ErrInvalid)
 	}
 	stored, err := dedup.Peek[[]byte](ctx, g, keyOf(caller, fullMethod, id))
+	// For a method "place_order", the code of gogo/protobuf gives the interceptor the name "PlaceOrder".
+	service, method := splitMethod(fullMethod)
+	if inGo := goName(string(method)); stored.Status == dedup.StatusAbsent && inGo != string(method) {
+		stored, err = dedup.Peek[[]byte](ctx, g, keyOf(caller, "/"+string(service)+"/"+inGo, id))
+	}
 	if p.Status, p.Steps = stored.Status, stored.Steps; err != nil || p.Status != dedup.StatusDone {
 		return p, withFinalStatus(err)
 	}
-	resp, err := decodeResponse(stored.Value)
+	response, err := decodeResponse(stored.Value)
+	if err != nil {
+		return p, err
+	}
+	resp, err := response.message(reflect.TypeFor[T]())
 	if err != nil {
 		return p, err
 	}

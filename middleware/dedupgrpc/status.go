@@ -49,7 +49,7 @@ func invalidKey(err error) error { return refusal(codes.InvalidArgument, "INVALI
 // own retry policy reads only the trailer, which is an int32 of milliseconds.
 func (i *interceptor) inFlight(ctx context.Context) error {
 	pushback := min(int64((i.retryAfter-1)/time.Millisecond)+1, math.MaxInt32)
-	_ = grpc.SetTrailer(ctx, metadata.Pairs("grpc-retry-pushback-ms", strconv.FormatInt(pushback, 10))) // fails only if the client has gone
+	_ = grpc.SetTrailer(ctx, metadata.Pairs(pushbackTrailer, strconv.FormatInt(pushback, 10))) // fails only if the client has gone
 	return refusal(codes.Aborted, reasonInFlight, "a call with this idempotency key is still running",
 		&errdetails.RetryInfo{RetryDelay: durationpb.New(i.retryAfter)})
 }
@@ -62,6 +62,8 @@ func (i *interceptor) statusOf(ctx context.Context, method, key string, err erro
 		answer = i.inFlight(ctx)
 	case errors.Is(err, dedup.ErrMismatch):
 		answer = refusal(codes.InvalidArgument, "MISMATCH", "this idempotency key was used for a different request")
+	case errors.Is(err, dedup.ErrUnknownOutcome) && errors.Is(err, dedup.ErrNoResult):
+		answer = refusal(codes.Unknown, "UNKNOWN_OUTCOME", "a call with this idempotency key was cut short, and may have taken effect")
 	case errors.Is(err, dedup.ErrNoResult):
 		answer = refusal(codes.AlreadyExists, "NO_RESPONSE", "a call with this idempotency key was processed, but its response was not kept")
 	case errors.Is(err, dedup.ErrUnavailable):
