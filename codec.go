@@ -8,8 +8,8 @@ const MaxResult = codec.MaxResult
 // A Codec turns the results of [Do] and [Step] into bytes and back. It must be safe for
 // concurrent use. A result of type []byte is stored as it is.
 //
-// Do checks that a result comes back from the default codec, encoding/json. It
-// takes any other codec at its word.
+// Do checks that a result comes back from the default codec, encoding/json, and that none
+// of its fields has been renamed since it was stored. It takes any other codec at its word.
 type Codec interface {
 	// Marshal is given the result.
 	Marshal(v any) ([]byte, error)

@@ -43,16 +43,18 @@ type Result[T any] struct {
 // Do not call Do inside a transaction that may roll back: the record would stay.
 // Begin and commit inside fn.
 //
-// The default codec is encoding/json. A replay has zero in the fields that are
-// unexported, shadowed or tagged `json:"-"`, what a type's own marshaler keeps,
-// and JSON's own types in an `any`, such as float64 for an int. If it would lose
-// more, as with invalid UTF-8, duplicates still get it, and RecordErr is an
-// [ErrNoResult] that names the part. If the result cannot be encoded or decoded,
-// as with a non-nil error field, duplicates get ErrNoResult too.
+// With the default codec, encoding/json, a duplicate gets an equal value or [ErrNoResult].
+// If a replay would lose a part, such as an unexported field that holds something, the
+// first caller gets its value, and a RecordErr that names the part. A replay does have zero
+// in fields that are shadowed or tagged `json:"-"`, what a type's own marshaler keeps, and
+// JSON's own types in an `any`, such as float64 for an int. A struct of which no field would
+// be kept is an [ErrInvalid], and fn does not run. You may add or drop a field of T
+// while results are stored; to rename one makes them ErrNoResult.
 func Do[T any](ctx context.Context, g *Guard, key string, fn func(context.Context) (T, error), opts ...CallOption) (Result[T], error) {
 	var value T
 	j := job{
-		encode: func() ([]byte, error) { return codec.Encode(g.config.codec, &value) },
+		typeErr: codec.CheckType[T](g.config.codec),
+		encode:  func() ([]byte, error) { return codec.Encode(g.config.codec, &value) },
 		decode: func(data []byte) (err error) {
 			value, err = codec.Decode[T](g.config.codec, data)
 			return err
@@ -86,6 +88,9 @@ func (g *Guard) do(ctx context.Context, key string, j *job, opts []CallOption) e
 		}
 		if j.run == nil {
 			return invalid("the function is nil")
+		}
+		if j.typeErr != nil {
+			return invalid("%v", j.typeErr)
 		}
 		s, err := g.callSettings("Do or Once", g.config.Lease, opts, call.Retention, call.Lease, call.MaxRun, call.Wait, call.Fingerprint, call.Resumable, call.Host, call.Private)
 		if err != nil {

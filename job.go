@@ -18,6 +18,8 @@ type job struct {
 	encode func() ([]byte, error) // nil for Once
 	decode func([]byte) error     // nil for Once
 
+	typeErr error // why no result of this type can be stored
+
 	callKey string // empty for a step
 	private bool   // the outcome is sealed also if there are no keys
 
@@ -42,7 +44,7 @@ func (j *job) perform(ctx context.Context) error {
 	return err
 }
 
-// outcome returns what to store for finished work, and what of its result is lost in that.
+// outcome returns what to store for finished work, and why its result is not part of that.
 func (j *job) outcome() (tag record.Tag, result []byte, loss error) {
 	switch tag = record.Result; {
 	case j.final != nil:
@@ -50,7 +52,7 @@ func (j *job) outcome() (tag record.Tag, result []byte, loss error) {
 	case j.encode == nil:
 		return record.Done, nil, nil
 	default:
-		if result, loss = j.encode(); loss != nil && result == nil {
+		if result, loss = j.encode(); loss != nil {
 			return record.Done, nil, loss
 		}
 	}
@@ -59,7 +61,7 @@ func (j *job) outcome() (tag record.Tag, result []byte, loss error) {
 		keys = seal.Keys{seal.OwnKey(j.callKey)}
 	}
 	tag, result = keys.Seal(j.place, tag, result)
-	return tag, result, loss
+	return tag, result, nil
 }
 
 // unseal also tries the call's own key, whatever the options: the process that stored the outcome may have had no other.

@@ -67,8 +67,8 @@ type StepInfo struct {
 // step runs again. Code between steps runs in every attempt, so read the time and make random ids inside one.
 //
 // A call has at most 250 steps, whose encoded results share 480 KiB. They go through the codec
-// as those of [Do] do, so a later attempt finds zero in unexported fields. One that does not fit, or for which
-// Do would give a RecordErr, is returned and logged, and every later attempt gets [ErrNoResult] for it.
+// as those of [Do] do. One that does not fit, or whose replay would differ,
+// is returned and logged, and every later attempt gets [ErrNoResult] for it.
 // A final error that does not fit leaves its step begun.
 func Step[T any](ctx context.Context, name string, fn func(context.Context, StepInfo) (T, error)) (T, error) {
 	var value T
@@ -81,11 +81,14 @@ func Step[T any](ctx context.Context, name string, fn func(context.Context, Step
 	case fn == nil:
 		return value, invalid("the function is nil")
 	}
+	g := ctx.Value(resumingGuard{}).(*Guard)
+	if err := codec.CheckType[T](g.config.codec); err != nil {
+		return value, invalid("the step %.128q: %v", name, err)
+	}
 	key, err := StepKey(ctx, name)
 	if err != nil {
 		return value, err
 	}
-	g := ctx.Value(resumingGuard{}).(*Guard)
 	s := stepCall{guard: g, journal: scope.Journal, name: name}
 	s.keys, s.place = g.config.keys, seal.Place{Key: g.storedKey(record.KindJournal, scope.Key), Step: name}
 	s.encode = func() ([]byte, error) { return codec.Encode(g.config.codec, &value) }
@@ -141,9 +144,6 @@ func (s *stepCall) runOrReplay(ctx context.Context) error {
 		return err
 	}
 	tag, result, encodeErr := s.outcome()
-	if encodeErr != nil {
-		tag, result = record.Done, nil // later steps would act on a value that has silently changed
-	}
 	dropped, storeErr := s.journal.Finish(ctx, record.Step{Tag: tag, Name: s.name, Result: bytes.Clone(result)})
 	if s.recordErr = cmp.Or(storeErr, dropped, encodeErr); s.recordErr != nil {
 		s.guard.config.logger.ErrorContext(ctx, "dedup: a step has finished, but its result is not known to be stored in full", "step", s.name, "error", s.recordErr)

@@ -11,7 +11,7 @@ import (
 // MaxResult is dedup.MaxResult.
 const MaxResult = 512 << 10
 
-// ErrNoResult is dedup.ErrNoResult. Every error from this package is one.
+// ErrNoResult is dedup.ErrNoResult. Every error from [Encode] and [Decode] is one.
 var ErrNoResult = errors.New("dedup: done, but the result is not available")
 
 // A Codec is a dedup.Codec.
@@ -29,7 +29,7 @@ func (JSON) Marshal(v any) ([]byte, error) { return json.Marshal(v) }
 // Unmarshal implements [Codec].
 func (JSON) Unmarshal(data []byte, v any) error { return json.Unmarshal(data, v) }
 
-// A failure is a result that cannot be stored or read at all.
+// A failure is a result that cannot be stored or read.
 type failure struct{ cause error }
 
 func failed(format string, args ...any) error { return failure{fmt.Errorf(format, args...)} }
@@ -39,15 +39,23 @@ func (f failure) Unwrap() []error { return []error{ErrNoResult, f.cause} }
 
 // Reason returns what an error from [Encode] says of the result, without its claim that the work is done.
 func Reason(err error) string {
-	if l, ok := errors.AsType[*loss](err); ok {
-		return l.part()
-	}
 	f, _ := errors.AsType[failure](err)
 	return f.cause.Error()
 }
 
-// Encode returns both data and an error for a result that replays with a part lost.
-// That is stored all the same, since duplicates may have no use for the part.
+// CheckType returns an error if codec would keep nothing of any result of type T.
+// That is known before the work runs, while it can still be refused.
+func CheckType[T any](codec Codec) error {
+	if _, isJSON := codec.(JSON); !isJSON {
+		return nil
+	}
+	if t := jsonTypeOf(reflect.TypeFor[T]()).unkept(); t != nil {
+		return fmt.Errorf("encoding/json keeps no field of %s; export its fields, or give it MarshalJSON and UnmarshalJSON", t)
+	}
+	return nil
+}
+
+// Encode returns the bytes to store for value. With the default codec, it fails if a replay would differ from value.
 func Encode[T any](codec Codec, value *T) (data []byte, err error) {
 	// The work has been done, and must be marked so whatever the codec does.
 	defer func() {
@@ -72,17 +80,33 @@ func Encode[T any](codec Codec, value *T) (data []byte, err error) {
 	if len(data) > MaxResult {
 		return nil, failed("it has %d bytes, and the limit is %d", len(data), MaxResult)
 	}
-	if isJSON && !isRaw && needsCheck(reflect.TypeFor[T](), data) {
-		replay, err := Decode[T](codec, data)
-		if err != nil {
+	if isJSON && !isRaw {
+		if err := checkEncoding(value, data); err != nil {
 			return nil, err
 		}
-		return data, checkReplay(reflect.ValueOf(value).Elem(), reflect.ValueOf(&replay).Elem())
 	}
 	return data, nil
 }
 
-// Decode is the reverse of [Encode].
+// checkEncoding returns an error if value would not come back from its JSON, data.
+func checkEncoding[T any](value *T, data []byte) error {
+	first := reflect.ValueOf(value).Elem()
+	if needsCheck(first.Type(), data) {
+		replay, err := Decode[T](JSON{}, data)
+		if err != nil {
+			return err
+		}
+		if err := checkReplay(first, reflect.ValueOf(&replay).Elem()); err != nil {
+			return failure{err}
+		}
+	}
+	if err := findShiftedTime(first, 0); err != nil {
+		return failure{err}
+	}
+	return nil
+}
+
+// Decode is the reverse of [Encode]. With the default codec, it fails if T would misread data.
 func Decode[T any](codec Codec, data []byte) (_ T, err error) {
 	// JSON panics if it calls a method that is promoted from a nil pointer.
 	defer func() {
@@ -93,7 +117,21 @@ func Decode[T any](codec Codec, data []byte) (_ T, err error) {
 	var value, zero T
 	if raw, ok := any(&value).(*[]byte); ok {
 		*raw = data
-	} else if err := codec.Unmarshal(data, &value); err != nil {
+		return value, nil
+	}
+	// An earlier release has stored such results, as {}.
+	if err := CheckType[T](codec); err != nil {
+		return zero, failure{err}
+	}
+	if _, isJSON := codec.(JSON); isJSON {
+		err = readJSON(data, reflect.ValueOf(&value).Elem())
+	} else {
+		err = codec.Unmarshal(data, &value)
+	}
+	if _, isLoss := errors.AsType[*loss](err); isLoss {
+		return zero, failure{err}
+	}
+	if err != nil {
 		return zero, failed("decoding: %w", err)
 	}
 	return value, nil

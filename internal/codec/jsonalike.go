@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"maps"
-	"math/big"
 	"reflect"
 	"slices"
 )
@@ -69,14 +68,7 @@ func sameJSON(a, b any) bool {
 		return ok && slices.EqualFunc(a, b, sameJSON)
 	case json.Number:
 		b, ok := b.(json.Number)
-		return ok && (a == b || sameNumber(a, b))
+		return ok && (a == b || sameNumber(string(a), string(b)) || becomes(string(a), string(b)))
 	}
 	return a == b
-}
-
-// sameNumber finds that 1.50 is 1.5, and that 9007199254740993 is not 9007199254740992.
-func sameNumber(a, b json.Number) bool {
-	x, xOK := new(big.Rat).SetString(string(a))
-	y, yOK := new(big.Rat).SetString(string(b))
-	return xOK && yOK && x.Cmp(y) == 0
 }

@@ -10,11 +10,11 @@ import (
 	"github.com/dedup/dedup/internal/marshaler"
 )
 
-// encoding/json loses some values without an error. To find out while the first caller
-// can still be told, Do decodes what it is about to store, and this file compares the two.
+// encoding/json loses some values without an error. So that no duplicate gets such a value,
+// Do decodes what it is about to store, and this file compares the two.
 //
 // reflect.DeepEqual would refuse many results that replay well, so these differences pass:
-//   - a field that is unexported, tagged `json:"-"` or shadowed by a shallower one;
+//   - a field that is tagged `json:"-"`, shadowed by a shallower one, a mutex, or protobuf's bookkeeping;
 //   - nil for an empty slice or map, or for a pointer to a zero value, and the reverse;
 //   - whatever a type with its own marshaler does, if it encodes the same again;
 //   - other Go types within an `any`, if they encode the same again and no field was dropped.
@@ -32,15 +32,7 @@ var escapedRuneError, runeError = []byte(`\ufffd`), []byte(string(utf8.RuneError
 // since it goes to the log.
 type loss struct{ path, reason string }
 
-func (l *loss) Error() string {
-	return "dedup: done, but duplicates get a replay that differs: " + l.part()
-}
-
-func (l *loss) part() string { return "result" + l.path + " " + l.reason }
-
-// Is tells the caller that the key is marked as done. Wrapping ErrNoResult would do so too,
-// but its text says that there is no result.
-func (*loss) Is(target error) bool { return target == ErrNoResult }
+func (l *loss) Error() string { return "result" + l.path + " " + l.reason }
 
 func changed() error {
 	return &loss{reason: "would not be the same after encoding/json has written and read it"}
@@ -87,7 +79,7 @@ func compareReplay(first, replay reflect.Value, depth int) error {
 			return err
 		}
 	}
-	// A promoted marshaler may write unexported fields, which compareParts has passed over.
+	// A promoted marshaler may write fields that compareParts has passed over.
 	if (byEncoding || jsonTypeOf(t).marshaler != nil) && !encodeAlike(first, replay) {
 		return changed()
 	}
@@ -132,26 +124,27 @@ func elemOrZero(pointer reflect.Value) reflect.Value {
 }
 
 func compareStructs(first, replay reflect.Value, depth int) error {
-	j := jsonTypeOf(first.Type())
-	if j.marshaler == nil {
-		for _, field := range j.fields {
-			if err := compareReplay(field.in(first), field.in(replay), depth); err != nil {
-				return within("."+field.Name, err)
-			}
-		}
-		return nil
-	}
-	// The marshaler is promoted. The embedded struct that declares it must be compared
-	// as a whole, and not by its fields.
-	for field, value := range first.Fields() {
-		if isLeftOut(field) {
-			continue
-		}
-		if err := compareReplay(value, replay.Field(field.Index[0]), depth); err != nil {
+	for _, field := range jsonTypeOf(first.Type()).comparedFields() {
+		if err := compareField(field, field.in(first), field.in(replay), depth); err != nil {
 			return within("."+field.Name, err)
 		}
 	}
 	return nil
+}
+
+func compareField(field jsonField, first, replay reflect.Value, depth int) error {
+	switch {
+	case field.unexported && marshaler.IsEmpty(first):
+		return nil
+	case field.unexported && marshaler.IsEmpty(replay):
+		return notExported(field)
+	}
+	// An unexported field that gets here has been filled by an unmarshaler.
+	return compareReplay(first, replay, depth)
+}
+
+func notExported(field jsonField) error {
+	return &loss{reason: fmt.Sprintf("is not exported, so encoding/json leaves it out of a %s; export it, or tag it `json:\"-\"`", field.owner)}
 }
 
 func compareLists(first, replay reflect.Value, depth int) error {

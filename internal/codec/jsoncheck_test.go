@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"math/big"
 	"reflect"
+	"slices"
 	"testing"
 	"time"
 )
@@ -56,4 +57,35 @@ func benchmarkEncoding[T any](b *testing.B, name string, result T) {
 	}
 	run("json", func() ([]byte, error) { return json.Marshal(&result) })
 	run("dedup", func() ([]byte, error) { return Encode(JSON{}, &result) })
+}
+
+// BenchmarkDecodeResult shows the cost of a replay beside that of json.Unmarshal alone.
+func BenchmarkDecodeResult(b *testing.B) {
+	benchmarkDecoding[string](b, "string", "ch_1")
+	benchmarkDecoding[plainReceipt](b, "plain", sampleReceipt)
+	benchmarkDecoding[[]plainReceipt](b, "large", slices.Repeat([]plainReceipt{sampleReceipt}, 1000))
+	benchmarkDecoding[any](b, "any", map[string]any{"id": "7", "cents": 100, "rate": 1.0 / 3, "lines": []string{"a", "b"}})
+	benchmarkDecoding[struct{ Cents int64 }](b, "dropped", sampleReceipt)
+}
+
+func benchmarkDecoding[T any](b *testing.B, name string, stored any) {
+	data, err := json.Marshal(stored)
+	if err != nil {
+		b.Fatal(err)
+	}
+	run := func(variant string, decode func() (T, error)) {
+		b.Run(name+"/"+variant, func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				if _, err := decode(); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
+	}
+	run("json", func() (value T, err error) {
+		err = json.Unmarshal(data, &value)
+		return value, err
+	})
+	run("dedup", func() (T, error) { return Decode[T](JSON{}, data) })
 }

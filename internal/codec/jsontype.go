@@ -18,7 +18,6 @@ import (
 var (
 	timeType            = reflect.TypeFor[time.Time]()
 	jsonNumberType      = reflect.TypeFor[json.Number]()
-	errorType           = reflect.TypeFor[error]()
 	jsonUnmarshalerType = reflect.TypeFor[json.Unmarshaler]()
 	textUnmarshalerType = reflect.TypeFor[encoding.TextUnmarshaler]()
 	zeroerType          = reflect.TypeFor[interface{ IsZero() bool }]()
@@ -32,18 +31,39 @@ type jsonType struct {
 	marshaler *marshaler.Method
 	// ownMarshaler means that the type declares it. Its author has then decided what to keep.
 	ownMarshaler bool
+	// readsItself means that JSON calls an unmarshaler.
+	readsItself bool
 	// fields are those of a struct, with the fields of embedded structs in place of these.
 	fields []jsonField
+	// ownFields are those of a struct as it declares them.
+	ownFields []jsonField
+
+	// These are worked out on first use, since they follow recursive types to the end.
+	holdsStruct, holdsInterface, mayHoldTime func() bool
+	// unkept returns the struct of which JSON keeps no field, if the type is one or a container of them.
+	unkept func() reflect.Type
+}
+
+// comparedFields keeps the embedded structs whole if one of them lends the struct its marshaler.
+func (j *jsonType) comparedFields() []jsonField {
+	if j.marshaler != nil {
+		return j.ownFields
+	}
+	return j.fields
 }
 
 // A jsonField is a field that a reader of its struct would expect to see in the JSON.
 type jsonField struct {
 	reflect.StructField // Index and Name lead from the outermost struct
 
-	name     string
-	named    bool // by its tag
-	omitZero bool
-	dropped  bool // JSON never writes it
+	owner      reflect.Type // the struct that declares it
+	name       string
+	named      bool // by its tag
+	omitZero   bool
+	optional   bool // JSON leaves it out for some values
+	quoted     bool // by the option "string"
+	unexported bool
+	dropped    bool // JSON never writes it, since it is unexported or clashes with another
 }
 
 // in returns the field of v, which is zero if a nil embedded pointer is in the way.
@@ -70,9 +90,15 @@ func describeJSON(t reflect.Type, enclosing []reflect.Type) *jsonType {
 		j.marshaler = firstOn(t, marshaler.JSON, marshaler.Text)
 		j.ownMarshaler = j.marshaler != nil && j.marshaler.IsOwn(t)
 	}
+	pointer := reflect.PointerTo(t)
+	j.readsItself = pointer.Implements(jsonUnmarshalerType) || pointer.Implements(textUnmarshalerType)
 	if t.Kind() == reflect.Struct {
-		j.fields = jsonFields(t)
+		j.fields, j.ownFields = jsonFields(t), ownFields(t)
 	}
+	j.holdsStruct = holds(t, func(part reflect.Type) bool { return part.Kind() == reflect.Struct })
+	j.holdsInterface = holds(t, func(part reflect.Type) bool { return part.Kind() == reflect.Interface })
+	j.mayHoldTime = holds(t, func(part reflect.Type) bool { return part == timeType || part.Kind() == reflect.Interface })
+	j.unkept = sync.OnceValue(func() reflect.Type { return findUnkept(t) })
 	j.plain = j.isPlain(t, append(enclosing, t))
 	jsonTypes.Store(t, j)
 	return j
@@ -92,7 +118,7 @@ func (j *jsonType) isPlain(t reflect.Type, enclosing []reflect.Type) bool {
 	plain := func(part reflect.Type) bool {
 		return !slices.Contains(enclosing, part) && describeJSON(part, enclosing).plain
 	}
-	if p := reflect.PointerTo(t); j.marshaler != nil || p.Implements(jsonUnmarshalerType) || p.Implements(textUnmarshalerType) {
+	if j.marshaler != nil || j.readsItself {
 		return t == timeType
 	}
 	switch t.Kind() {
@@ -127,25 +153,91 @@ func isBehindUnexportedPointer(t reflect.Type, index []int) bool {
 	return false
 }
 
-// isLeftOut reports whether a field stays out of the JSON on purpose. An embedded struct
-// of an unexported type does not, since its own fields may be exported.
+// holds returns a function that reports whether t, or the type of a part of it, matches.
+func holds(t reflect.Type, matches func(reflect.Type) bool) func() bool {
+	return sync.OnceValue(func() bool {
+		seen := map[reflect.Type]bool{}
+		for queue := []reflect.Type{t}; len(queue) > 0; queue = queue[1:] {
+			part := queue[0]
+			if matches(part) {
+				return true
+			}
+			if !seen[part] {
+				seen[part] = true
+				queue = append(queue, partsOf(part)...)
+			}
+		}
+		return false
+	})
+}
+
+func partsOf(t reflect.Type) (parts []reflect.Type) {
+	switch t.Kind() {
+	case reflect.Pointer, reflect.Slice, reflect.Array:
+		return []reflect.Type{t.Elem()}
+	case reflect.Map:
+		return []reflect.Type{t.Key(), t.Elem()}
+	}
+	for _, field := range jsonTypeOf(t).ownFields {
+		if !field.unexported {
+			parts = append(parts, field.Type)
+		}
+	}
+	return parts
+}
+
+func findUnkept(t reflect.Type) reflect.Type {
+	for seen := map[reflect.Type]bool{}; !seen[t] && jsonTypeOf(t).marshaler == nil; t = t.Elem() {
+		seen[t] = true
+		switch t.Kind() {
+		case reflect.Pointer, reflect.Slice, reflect.Array, reflect.Map:
+			continue
+		case reflect.Struct:
+			keepsField := slices.ContainsFunc(jsonTypeOf(t).fields, func(f jsonField) bool { return !f.dropped })
+			if !keepsField && hasDataField(t) {
+				return t
+			}
+		}
+		return nil
+	}
+	return nil
+}
+
+// hasDataField tells struct{} and an empty protocol buffer from a struct that is meant to hold something.
+func hasDataField(t reflect.Type) bool {
+	for field := range t.Fields() {
+		if !isPadding(field) && !isProtobufInternal(t, field) {
+			return true
+		}
+	}
+	return false
+}
+
+// isLeftOut reports whether a field may stay out of the JSON, whatever it holds.
 func isLeftOut(field reflect.StructField) bool {
-	return field.Tag.Get("json") == "-" || (!field.IsExported() && !isEmbeddedStruct(field))
+	return field.Tag.Get("json") == "-" || (!field.IsExported() && isPadding(field)) || isLock(field)
+}
+
+func isPadding(field reflect.StructField) bool { return field.Name == "_" || field.Type.Size() == 0 }
+
+// isLock finds the fields that hold nothing, also while another goroutine has them locked.
+func isLock(field reflect.StructField) bool {
+	t := marshaler.Pointee(field.Type)
+	return (field.Anonymous || !field.IsExported()) && (t == reflect.TypeFor[sync.Mutex]() || t == reflect.TypeFor[sync.RWMutex]())
+}
+
+// isProtobufInternal finds the fields that protobuf's generators add to the message t. Other unexported
+// fields of a message, such as its extensions or those of the opaque API, hold the user's data.
+func isProtobufInternal(t reflect.Type, field reflect.StructField) bool {
+	switch field.Name {
+	case "state", "sizeCache", "unknownFields":
+		return t.Field(0).Type.String() == "impl.MessageState"
+	}
+	return strings.HasPrefix(field.Name, "XXX_")
 }
 
 func isEmbeddedStruct(field reflect.StructField) bool {
 	return field.Anonymous && marshaler.Pointee(field.Type).Kind() == reflect.Struct
-}
-
-// isOpaque reports whether t is a struct that means something, and has no field to show
-// for it: a big.Int, a time, most errors. Unless its method is called, JSON writes {}.
-func isOpaque(t reflect.Type) bool {
-	for field := range t.Fields() {
-		if !isLeftOut(field) {
-			return false
-		}
-	}
-	return marshaler.JSON.IsOn(t) || marshaler.Text.IsOn(t) || reflect.PointerTo(t).Implements(errorType)
 }
 
 func jsonFields(t reflect.Type) (fields []jsonField) {
@@ -153,7 +245,9 @@ func jsonFields(t reflect.Type) (fields []jsonField) {
 	// or replace an embedded struct's field, so the deeper ones are not expected.
 	all := flatten(t, nil, []reflect.Type{t})
 	for _, f := range all {
-		shadows := func(rival jsonField) bool { return rival.name == f.name && len(rival.Index) < len(f.Index) }
+		shadows := func(rival jsonField) bool {
+			return !rival.dropped && rival.name == f.name && len(rival.Index) < len(f.Index)
+		}
 		if f.dropped || !slices.ContainsFunc(all, shadows) {
 			fields = append(fields, f)
 		}
@@ -161,7 +255,7 @@ func jsonFields(t reflect.Type) (fields []jsonField) {
 	// At one depth, it writes the field that a tag has named. If that leaves two, it writes neither.
 	for i, f := range fields {
 		for j, rival := range fields {
-			if i != j && rival.name == f.name && (rival.named || !f.named) {
+			if i != j && !rival.unexported && rival.name == f.name && (rival.named || !f.named) {
 				fields[i].dropped = true
 			}
 		}
@@ -171,29 +265,48 @@ func jsonFields(t reflect.Type) (fields []jsonField) {
 
 // flatten lists the fields of t, which is embedded at index within the enclosing structs.
 func flatten(t reflect.Type, index []int, enclosing []reflect.Type) (fields []jsonField) {
-	for field := range t.Fields() {
-		if isLeftOut(field) {
-			continue
-		}
-		field.Index = slices.Concat(index, field.Index)
-		tag := strings.Split(field.Tag.Get("json"), ",")
-		f := jsonField{StructField: field, name: tag[0], named: isJSONName(tag[0]), omitZero: slices.Contains(tag[1:], "omitzero")}
-		switch embedded := marshaler.Pointee(field.Type); {
-		case f.named:
-		case !isEmbeddedStruct(field):
-			f.name = field.Name
-		case isOpaque(embedded) || slices.Contains(enclosing, embedded):
+	for _, f := range ownFields(t) {
+		f.Index = slices.Concat(index, f.Index)
+		switch embedded := marshaler.Pointee(f.Type); {
+		case f.named || !isEmbeddedStruct(f.StructField):
+			fields = append(fields, f)
+		case slices.Contains(enclosing, embedded):
 			f.name, f.dropped = "", true
+			fields = append(fields, f)
 		default:
-			for _, inner := range flatten(embedded, field.Index, append(enclosing, embedded)) {
-				inner.Name = field.Name + "." + inner.Name
+			for _, inner := range flatten(embedded, f.Index, append(enclosing, embedded)) {
+				inner.Name = f.Name + "." + inner.Name
+				inner.optional = inner.optional || f.Type.Kind() == reflect.Pointer
 				fields = append(fields, inner)
 			}
+		}
+	}
+	return fields
+}
+
+func ownFields(t reflect.Type) (fields []jsonField) {
+	for field := range t.Fields() {
+		// An embedded struct of an unexported type may have exported fields.
+		unexported := !field.IsExported() && !isEmbeddedStruct(field)
+		if isLeftOut(field) || (unexported && isProtobufInternal(t, field)) {
 			continue
 		}
+		f := jsonField{StructField: field, owner: t, name: field.Name, unexported: unexported, dropped: unexported}
+		tag := strings.Split(field.Tag.Get("json"), ",")
+		if isJSONName(tag[0]) {
+			f.name, f.named = tag[0], true
+		}
+		f.omitZero = slices.Contains(tag[1:], "omitzero")
+		f.optional = f.omitZero || slices.Contains(tag[1:], "omitempty")
+		f.quoted = slices.Contains(tag[1:], "string") && isScalar(marshaler.Pointee(field.Type))
 		fields = append(fields, f)
 	}
 	return fields
+}
+
+func isScalar(t reflect.Type) bool {
+	zero := reflect.Zero(t)
+	return zero.CanInt() || zero.CanUint() || zero.CanFloat() || t.Kind() == reflect.Bool || t.Kind() == reflect.String
 }
 
 // isJSONName reports whether JSON takes name from a tag, or falls back on the field's own.
