@@ -1,7 +1,9 @@
 package dedup
 
 import (
+	"cmp"
 	"encoding"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -30,8 +32,11 @@ import (
 // A tagged field may be a string, number, bool, [time.Time] (its instant counts,
 // not its zone), [encoding.TextMarshaler] or struct with tags, or a pointer,
 // interface, slice, array or map of those. A nil pointer differs from a zero
-// value; a nil slice or map equals an empty one. A value's type is no part
-// of the key, so USD(100) and EUR(100) in one interface field are the same.
+// value; a nil slice or map equals an empty one. A value's type is no part of the
+// key, so an interface must not hold a type that is only a name for another, as USD
+// and EUR are for int64: convert it, and put what the name says in a field of its own.
+// A struct with tags may be in an interface, and so may a struct, list or map with a
+// MarshalText. Their tags or text must then tell the types apart.
 //
 // A MarshalText method must show all that tells two values apart. One that is
 // promoted from an embedded field cannot, if the struct has other fields, as in
@@ -150,11 +155,12 @@ func (e *keyEncoder) encode(v reflect.Value, depth int) (string, error) {
 		return "", err
 	}
 	switch kind := v.Kind(); {
-	case kind == reflect.Pointer || kind == reflect.Interface:
-		if v.IsNil() {
-			return "z", nil
-		}
+	case (kind == reflect.Pointer || kind == reflect.Interface) && v.IsNil():
+		return "z", nil
+	case kind == reflect.Pointer:
 		return e.encode(v.Elem(), depth+1)
+	case kind == reflect.Interface:
+		return e.encodeDynamic(v.Elem(), depth+1)
 	case kind == reflect.String:
 		return e.text(v.String())
 	case kind == reflect.Bool:
@@ -173,6 +179,59 @@ func (e *keyEncoder) encode(v reflect.Value, depth int) (string, error) {
 	}
 }
 
+// encodeDynamic encodes what an interface holds. There the next request may have
+// another type with the same value, as EUR(100) after USD(100).
+func (e *keyEncoder) encodeDynamic(v reflect.Value, depth int) (string, error) {
+	encoded, err := e.encode(v, depth)
+	if err != nil {
+		return "", err
+	}
+	if t := unshownType(v.Type()); t != nil {
+		return "", fmt.Errorf("the key would not show the type %s, which is in an interface; if the type does not count, "+
+			"give the field that type or convert the value, which keeps the key as it is, or else say the type in a tagged field beside it", t)
+	}
+	return encoded, nil
+}
+
+// neutralTypes are named, and say no more of a value than its kind does.
+var neutralTypes = []reflect.Type{
+	reflect.TypeFor[time.Time](), reflect.TypeFor[time.Duration](), reflect.TypeFor[json.Number](), reflect.TypeFor[json.RawMessage](),
+}
+
+// unshownType returns the named type within t whose values are encoded like those of any type of its kind, or nil.
+func unshownType(t reflect.Type) reflect.Type {
+	switch kind := t.Kind(); {
+	case kind == reflect.Interface || slices.Contains(neutralTypes, t) || describesItself(t):
+		return nil
+	case t.PkgPath() != "":
+		return t
+	case kind == reflect.Map:
+		return cmp.Or(unshownType(t.Key()), unshownType(t.Elem()))
+	case kind == reflect.Pointer || kind == reflect.Slice || kind == reflect.Array:
+		return unshownType(t.Elem())
+	default:
+		return nil
+	}
+}
+
+// describesItself reports whether t is encoded by tags or a MarshalText that can tell it from other types.
+func describesItself(t reflect.Type) bool {
+	switch t.Kind() {
+	case reflect.Struct:
+		isTime := t.ConvertibleTo(reflect.TypeFor[time.Time]()) || reflect.PointerTo(t).Implements(reflect.TypeFor[instant]())
+		// A struct such as struct{*big.Int} is only another name for what it embeds.
+		isRenaming := t.NumField() == 1 && !marshaler.Text.IsOwn(t)
+		return hasTags(t, inValues) || (!isTime && !isRenaming)
+	case reflect.Slice, reflect.Array, reflect.Map:
+		return marshaler.Text.IsOwn(t)
+	default:
+		return false
+	}
+}
+
+// An instant is a time, or a struct that embeds one.
+type instant interface{ UTC() time.Time }
+
 func (e *keyEncoder) encodeComposite(v reflect.Value, depth int) (string, error) {
 	if v.CanConvert(reflect.TypeFor[time.Time]()) {
 		v = v.Convert(reflect.TypeFor[time.Time]())
@@ -182,7 +241,7 @@ func (e *keyEncoder) encodeComposite(v reflect.Value, depth int) (string, error)
 	switch value := pointer.Interface().(type) {
 	case *time.Time:
 		return "t" + value.UTC().Format(time.RFC3339Nano), nil
-	case interface{ UTC() time.Time }: // whose MarshalText would show the zone, and no other field
+	case instant: // whose MarshalText would show the zone, and no other field
 		if v.Kind() != reflect.Struct || v.NumField() != 1 || !v.Field(0).CanInterface() {
 			return "", fmt.Errorf("the type %s embeds a time beside other fields, and needs tags of its own", v.Type())
 		}

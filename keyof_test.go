@@ -2,6 +2,7 @@ package dedup_test
 
 import (
 	"encoding"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"math/big"
@@ -196,4 +197,66 @@ func TestKeyOfNeverTakesOneCurrencyForAnother(t *testing.T) {
 			t.Fatalf("USD gives %q, %v, and EUR gives %q, %v", usdKey, usdErr, eurKey, eurErr)
 		}
 	})
+}
+
+type (
+	dollars int64
+	euros   int64
+	// pounds has a method, which KeyOf does not call on a number.
+	pounds    int64
+	yen       struct{ *big.Int }
+	country   string
+	blocklist []string
+	deadline  struct{ time.Time }
+)
+
+func (p pounds) MarshalText() ([]byte, error) { return fmt.Append(nil, int64(p), " GBP"), nil }
+
+func TestKeyOfRefusesATypeThatTheKeyWouldNotShow(t *testing.T) {
+	for name, c := range map[string]struct{ v, culprit any }{
+		"a number":                  {tagged[any](dollars(100)), dollars(0)},
+		"with a MarshalText":        {tagged[encoding.TextMarshaler](pounds(100)), pounds(0)},
+		"with a promoted one":       {tagged[any](yen{big.NewInt(100)}), yen{}},
+		"behind a pointer":          {tagged[any](new(euros(100))), euros(0)},
+		"in a list of interfaces":   {tagged([]any{1, euros(100)}), euros(0)},
+		"in a list in an interface": {tagged[any]([]euros{100}), euros(0)},
+		"in a map in an interface":  {tagged[any](map[string]euros{"a": 100}), euros(0)},
+		"as the key of such a map":  {tagged[any](map[country]int{"NL": 1}), country("")},
+		"as an interface key":       {tagged(map[any]int{country("NL"): 1}), country("")},
+		"a list":                    {tagged[any](blocklist{"ann"}), blocklist{}},
+		"a time":                    {tagged[any](namedTime{}), namedTime{}},
+		"an embedded time":          {tagged[any](deadline{}), deadline{}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			cause := fmt.Sprintf("would not show the type %T", c.culprit)
+			if key, err := dedup.KeyOf("p", c.v); !errors.Is(err, dedup.ErrInvalid) || !strings.Contains(err.Error(), cause) {
+				t.Errorf("KeyOf = %q, %v; want ErrInvalid with %q", key, err, cause)
+			}
+		})
+	}
+}
+
+// These keys are in users' stores.
+func TestKeyOfKeepsTheKeysOfOtherTypes(t *testing.T) {
+	for _, c := range []struct {
+		v       any
+		encoded string
+	}{
+		{tagged(dollars(100)), "n100"},
+		{tagged(pounds(100)), "n100"},
+		{tagged([]euros{100}), "l4:n100,"},
+		{tagged[any](int64(100)), "n100"},
+		{tagged[any]([]byte("a")), "sa"},
+		{tagged[any](map[string]any{"a": json.Number("1")}), "m2:sa,2:s1,"},
+		{tagged[any](json.RawMessage("1")), "s1"},
+		{tagged[any](time.Microsecond), "n1000"},
+		{tagged[any](time.Unix(0, 0)), "t1970-01-01T00:00:00Z"},
+		{tagged[any](netip.IPv6Loopback()), "s::1"},
+		{tagged[any](&spelledMoney{big.NewInt(100), "EUR"}), "s100 EUR"},
+		{tagged[any](tagged(dollars(100))), "m1:v,4:n100,"},
+	} {
+		if got, want := keyOf(t, c.v), dedup.Key("p", "v", c.encoded); got != want {
+			t.Errorf("the key of %#v is %q, want %q", c.v, got, want)
+		}
+	}
 }
