@@ -92,7 +92,7 @@ func TestARenamedFieldIsNoResult(t *testing.T) {
 	type quoted struct {
 		Cents int `json:",omitempty,string"`
 	}
-	type cases struct{ Url, URL string } //nolint:staticcheck,revive // the names differ in case alone
+	type cases struct{ Url, URL string } //nolint:revive // the names differ in case alone
 
 	for name, test := range map[string]func(*testing.T){
 		"at the top":              isUnreadable[bill](old, `result.Cents is not in the stored result, which has "Amount"`),
