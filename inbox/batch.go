@@ -17,6 +17,7 @@ var errRolledBack = errors.New("inbox: the work was rolled back, since another k
 
 // ClaimBatch is [Inbox.Claim] for up to [dedup.MaxBatch] keys, which it sends together. It returns the indexes
 // of the keys that it is the first to mark, in ascending order. Of a key that is given twice, it has the first.
+// After any error, also a [dedup.ErrMismatch] for one of the keys, roll tx back.
 //
 // Batches that overlap do not deadlock, in whatever order they have their keys. Transactions that
 // claim more than once can, so claim all of a transaction's keys in one call. On MySQL,
@@ -53,8 +54,12 @@ func (in *Inbox[Tx]) claimAll(ctx context.Context, tx Tx, keys []string, checked
 		asked = append(asked, h.hash[:]...)
 	}
 
+	bound, err := in.bindingsOf(ctx, tx, keys...)
+	if err != nil {
+		return batchClaim{}, err
+	}
 	var marked []byte
-	if marked, c.pending, err = in.table.claimAll(ctx, tx, asked); err != nil {
+	if marked, c.pending, err = in.table.claimAll(ctx, tx, asked, bound); err != nil {
 		return batchClaim{}, err
 	}
 	for hash := range slices.Chunk(marked, sha256.Size) {
@@ -63,6 +68,13 @@ func (in *Inbox[Tx]) claimAll(ctx context.Context, tx Tx, keys []string, checked
 			return batchClaim{}, errors.New("the table dedup_inbox has changed a key's hash")
 		}
 		c.first = append(c.first, sorted[n].index)
+		delete(bound, string(hash))
+	}
+	// The bindings that are left are those of duplicates.
+	for hash, binding := range bound {
+		if err := in.checkBinding(ctx, tx, []byte(hash), binding); err != nil {
+			return batchClaim{}, err
+		}
 	}
 	slices.Sort(c.first)
 	return c, nil

@@ -9,7 +9,6 @@ import (
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/call"
 	"github.com/dedup/dedup/internal/codec"
-	"github.com/dedup/dedup/internal/record"
 )
 
 // resultVersion comes before the encoded result, as part of the stored format.
@@ -21,6 +20,8 @@ const resultVersion = 1
 // A result is stored as JSON, or as it is if it is a []byte. If it is over [dedup.MaxResult], or a
 // replay would lose a part that [dedup.Do] reports, all is rolled back with a [dedup.ErrInvalid].
 // Any error from fn rolls back too, also a [dedup.Final] one, so return a decline as a value.
+//
+// Under a [dedup.StepKey], a result is replayed only to the request that made it. Another gets [dedup.ErrMismatch].
 //
 // A key that Once or Claim has marked gives [dedup.ErrNoResult]. A table without the
 // columns for results gives ErrInvalid until [Schema] is run on it.
@@ -35,7 +36,7 @@ func Do[T, Tx any](ctx context.Context, in *Inbox[Tx], key string, fn func(conte
 	}
 	var earlier stored
 	r.Ran, err = in.transact(ctx, key, work[Tx]{
-		mark: mark{ofDo: true, fingerprint: settings.Fingerprint},
+		mark: mark{ofDo: true, fingerprints: fingerprints{own: settings.Fingerprint}},
 		run: func(ctx context.Context, tx Tx) (err error) {
 			if r.Value, err = fn(ctx, tx); err != nil {
 				return err
@@ -61,7 +62,7 @@ func Do[T, Tx any](ctx context.Context, in *Inbox[Tx], key string, fn func(conte
 		return r, err
 	case err != nil:
 		return r, explainColumns(err)
-	case earlier.result != nil && record.Fingerprint(earlier.fingerprint) != settings.Fingerprint:
+	case earlier.result != nil && fingerprintsIn(earlier.fingerprint).own != settings.Fingerprint:
 		return r, dedup.ErrMismatch
 	}
 	r.Value, err = decode[T](earlier.result)

@@ -22,14 +22,17 @@ var (
 
 // failure is the error for the caller when one of the table's calls has failed.
 func (in *Inbox[Tx]) failure(cause error) error {
-	if cause == nil {
-		return nil
+	if cause == nil || errors.Is(cause, errAnotherRequest) {
+		return cause
 	}
 	return cmp.Or(in.table.misuse(cause), fmt.Errorf("inbox: %w", cause))
 }
 
 // unavailable is failure for one that came before any work.
 func (in *Inbox[Tx]) unavailable(ctx context.Context, cause error) error {
+	if errors.Is(cause, errAnotherRequest) {
+		return cause // which is an answer, and no outage
+	}
 	return cmp.Or(ctx.Err(), in.table.misuse(cause), fmt.Errorf("%w: inbox: %w", dedup.ErrUnavailable, cause))
 }
 

@@ -4,6 +4,9 @@
 // An effect then happens exactly once, on two conditions: it is a write in that
 // transaction, and the duplicate comes before [Inbox.Purge] has deleted the mark.
 // Anything else that the work does, such as a call to a payment provider, can repeat.
+//
+// A key that is or contains a [dedup.StepKey] is bound to the fingerprint of the step's call. If another
+// request has marked it, each method that claims keys gives [dedup.ErrMismatch]. No other key is bound.
 package inbox
 
 import (
@@ -44,7 +47,7 @@ func (in *Inbox[Tx]) Claim(ctx context.Context, tx Tx, key string) (first bool, 
 	if err := checkKey(key); err != nil {
 		return false, err
 	}
-	c, err := in.table.claim(ctx, tx, hashOf(key), mark{})
+	c, err := in.claim(ctx, tx, key, mark{})
 	return c.first && err == nil, in.failure(err)
 }
 

@@ -34,20 +34,20 @@ type mysql struct{ sqlDatabase }
 const (
 	claimIDSize = 16
 
-	// listLimit is the most hashes in one statement, which keeps that under 150 KiB.
+	// listLimit is the most hashes in one statement, which keeps that under 200 KiB.
 	listLimit = 1000
 )
 
 func (m mysql) claim(ctx context.Context, tx *sql.Tx, hash []byte, with mark) (claim, error) {
 	id := random(claimIDSize)
-	marked, err := m.insertMarks(ctx, tx, hash, id, with)
+	marked, err := m.insertMarks(ctx, tx, hash, id, func([]byte) []byte { return with.column() })
 	return claim{first: len(marked) > 0, pending: pendingOf(marked, id)}, err
 }
 
-func (m mysql) claimAll(ctx context.Context, tx *sql.Tx, hashes []byte) (marked []byte, _ pending, _ error) {
+func (m mysql) claimAll(ctx context.Context, tx *sql.Tx, hashes []byte, b bindings) (marked []byte, _ pending, _ error) {
 	id := random(claimIDSize)
 	for part := range slices.Chunk(hashes, listLimit*sha256.Size) {
-		ofPart, err := m.insertMarks(ctx, tx, part, id, mark{})
+		ofPart, err := m.insertMarks(ctx, tx, part, id, b.column)
 		if err != nil {
 			return nil, pending{}, err
 		}
@@ -61,11 +61,13 @@ func pendingOf(marked, id []byte) pending {
 }
 
 // insertMarks returns those of hashes that had no mark. An INSERT says only how many those are, so they get the claim's random id.
-func (m mysql) insertMarks(ctx context.Context, tx *sql.Tx, hashes, id []byte, with mark) (marked []byte, err error) {
-	count := len(hashes) / sha256.Size
-	rest := fmt.Sprintf(`, UTC_TIMESTAMP(6), x'%x', x'%x')`, id, []byte(with.fingerprint))
+func (m mysql) insertMarks(ctx context.Context, tx *sql.Tx, hashes, id []byte, fingerprintOf func(hash []byte) []byte) (marked []byte, err error) {
+	var rows []string
+	for hash := range slices.Chunk(hashes, sha256.Size) {
+		rows = append(rows, fmt.Sprintf(`(x'%x', UTC_TIMESTAMP(6), x'%x', x'%x')`, hash, id, fingerprintOf(hash)))
+	}
 	// Unlike that of ON DUPLICATE KEY UPDATE, this count does not depend on the driver's clientFoundRows.
-	inserted, err := m.exec(ctx, tx, `INSERT IGNORE INTO dedup_inbox (key_hash, claimed_at, claim_id, fingerprint) VALUES `+listOf(hashes, "(", rest, ", "))
+	inserted, err := m.exec(ctx, tx, `INSERT IGNORE INTO dedup_inbox (key_hash, claimed_at, claim_id, fingerprint) VALUES `+strings.Join(rows, ", "))
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +82,7 @@ func (m mysql) insertMarks(ctx context.Context, tx *sql.Tx, hashes, id []byte, w
 		})
 	// IGNORE also passes over a row that fails for another reason, such as a missing partition. That is no duplicate.
 	// And a table whose primary key has further columns takes a second mark for a key.
-	if err == nil && (found != count || int64(len(marked)) != inserted*sha256.Size) {
+	if err == nil && (found != len(rows) || int64(len(marked)) != inserted*sha256.Size) {
 		err = errors.New("the table dedup_inbox has refused, changed or repeated a mark; compare it with inbox.MySQLSchema()")
 	}
 	return marked, err
@@ -89,16 +91,11 @@ func (m mysql) insertMarks(ctx context.Context, tx *sql.Tx, hashes, id []byte, w
 // marksOf returns a join that looks up each hash by itself. For an IN the server may scan
 // a small table, also with FORCE INDEX, and would then lock other keys' marks and wait for their work.
 func marksOf(hashes []byte) string {
-	return `(` + listOf(hashes, "SELECT ", " AS wanted", " UNION ALL ") + `) AS hashes STRAIGHT_JOIN dedup_inbox FORCE INDEX (PRIMARY) WHERE key_hash = wanted`
-}
-
-// listOf writes each hash between before and after.
-func listOf(hashes []byte, before, after, separator string) string {
-	var items []string
+	var selects []string
 	for hash := range slices.Chunk(hashes, sha256.Size) {
-		items = append(items, fmt.Sprintf(`%sx'%x'%s`, before, hash, after))
+		selects = append(selects, fmt.Sprintf(`SELECT x'%x' AS wanted`, hash))
 	}
-	return strings.Join(items, separator)
+	return `(` + strings.Join(selects, " UNION ALL ") + `) AS hashes STRAIGHT_JOIN dedup_inbox FORCE INDEX (PRIMARY) WHERE key_hash = wanted`
 }
 
 // eachRow runs a query for the hashes and claim ids of some marks.
@@ -120,6 +117,15 @@ func eachRow(ctx context.Context, tx *sql.Tx, query string, see func(hash, claim
 
 // awaitsStandby has nothing to ask. With the wait point AFTER_SYNC, a mark stays locked until a replica has it.
 func (mysql) awaitsStandby(context.Context, *sql.Tx) (bool, error) { return false, nil }
+
+// keepsFingerprints has nothing to ask either. Every claim here writes that column.
+func (mysql) keepsFingerprints(context.Context, *sql.Tx) (bool, error) { return true, nil }
+
+// readFingerprint asks for the lock that the claim has already, since the mark may be newer than the caller's snapshot.
+func (m mysql) readFingerprint(ctx context.Context, tx *sql.Tx, hash []byte) (column []byte, err error) {
+	err = m.queryRow(ctx, tx, fmt.Sprintf(`SELECT fingerprint FROM dedup_inbox WHERE key_hash = x'%x' LOCK IN SHARE MODE`, hash)).Scan(&column)
+	return column, err
+}
 
 func (m mysql) writeResult(ctx context.Context, tx *sql.Tx, hash, result []byte) error {
 	_, err := m.exec(ctx, tx, fmt.Sprintf(`UPDATE dedup_inbox SET result = x'%x' WHERE key_hash = x'%x'`, result, hash))
@@ -152,7 +158,7 @@ func (m mysql) peek(ctx context.Context, hash []byte) (s stored, err error) {
 
 func (m mysql) ping(ctx context.Context) error {
 	return m.alone(ctx, func(tx *sql.Tx) error {
-		_, err := m.insertMarks(ctx, tx, random(sha256.Size), random(claimIDSize), mark{})
+		_, err := m.insertMarks(ctx, tx, random(sha256.Size), random(claimIDSize), bindings{}.column)
 		return err
 	})
 }

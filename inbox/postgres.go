@@ -49,12 +49,22 @@ const (
 	// insertMark also works on a table without the columns for results.
 	insertMark = markedAs + `(key_hash) VALUES ($1)` + whetherMarked
 
+	insertBoundMark = markedAs + `(key_hash, fingerprint) VALUES ($1, $2)` + whetherMarked
+
 	// insertMarkOfDo names the result too, so that a table without that column fails before the work runs.
 	insertMarkOfDo = markedAs + `(key_hash, fingerprint, result) VALUES ($1, $2, NULL)` + whetherMarked
 
-	// insertMarks takes hashes that stand end to end in one value, which every driver can send.
-	insertMarks = markedAs + `(key_hash) SELECT substring($1::bytea FROM at FOR 32) FROM generate_series(1, length($1::bytea), 32) AS at
+	// These two take hashes that stand end to end in one value, which every driver can send. The second
+	// also takes their columns fingerprint, which are as long as the hashes, with zeros for none.
+	insertMarks      = markedAs + `(key_hash) SELECT substring($1::bytea FROM at FOR 32)` + whichMarked
+	insertBoundMarks = markedAs + `(key_hash, fingerprint) SELECT substring($1::bytea FROM at FOR 32),
+	nullif(substring($2::bytea FROM at FOR 32), decode(repeat('00', 32), 'hex'))` + whichMarked
+	whichMarked = ` FROM generate_series(1, length($1::bytea), 32) AS at
 	ON CONFLICT (key_hash) DO NOTHING RETURNING key_hash) SELECT string_agg(key_hash, ''::bytea), ` + standby.IsAwaited + ` FROM marked`
+
+	// mayUseFingerprint asks the catalog, since a statement that fails would end the caller's transaction.
+	mayUseFingerprint = `SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = 'dedup_inbox'::regclass AND attname = 'fingerprint'
+		AND has_column_privilege(attrelid, attnum, 'SELECT') AND has_column_privilege(attrelid, attnum, 'INSERT'))`
 
 	// mayReadWriter is false for a view, and for a user who may read only some columns. Under
 	// SERIALIZABLE, to read the table and then write to it would make unrelated claims fail.
@@ -75,8 +85,11 @@ func (p *postgres[Tx]) commit(ctx context.Context, tx Tx, _ pending) error {
 
 func (p *postgres[Tx]) claim(ctx context.Context, tx Tx, hash []byte, m mark) (c claim, err error) {
 	statement, args := insertMark, []any{hash}
-	if m.ofDo {
-		statement, args = insertMarkOfDo, append(args, []byte(m.fingerprint))
+	switch {
+	case m.ofDo:
+		statement, args = insertMarkOfDo, append(args, m.column())
+	case m.binding != "":
+		statement, args = insertBoundMark, append(args, m.column())
 	}
 	err = p.queryRow(ctx, tx, statement, args...).Scan(&c.first, &c.standby)
 	if err == nil && !c.first && c.standby {
@@ -107,8 +120,16 @@ func (p *postgres[Tx]) confirm(ctx context.Context, tx Tx, hash []byte, c *claim
 
 func scratchWrite() string { return fmt.Sprintf(writeNothing, random(sha256.Size)) }
 
-func (p *postgres[Tx]) claimAll(ctx context.Context, tx Tx, hashes []byte) (marked []byte, d pending, err error) {
-	if err := p.queryRow(ctx, tx, insertMarks, hashes).Scan(&marked, &d.standby); err != nil {
+func (p *postgres[Tx]) claimAll(ctx context.Context, tx Tx, hashes []byte, b bindings) (marked []byte, d pending, err error) {
+	statement, args := insertMarks, []any{hashes}
+	if len(b) > 0 {
+		columns := make([]byte, len(hashes))
+		for at := 0; at < len(hashes); at += sha256.Size {
+			copy(columns[at:], b.column(hashes[at:at+sha256.Size]))
+		}
+		statement, args = insertBoundMarks, append(args, columns)
+	}
+	if err := p.queryRow(ctx, tx, statement, args...).Scan(&marked, &d.standby); err != nil {
 		return nil, d, err
 	}
 	// A commit waits for the standby only if its transaction has written.
@@ -121,6 +142,16 @@ func (p *postgres[Tx]) claimAll(ctx context.Context, tx Tx, hashes []byte) (mark
 func (p *postgres[Tx]) awaitsStandby(ctx context.Context, tx Tx) (awaits bool, err error) {
 	err = p.queryRow(ctx, tx, `SELECT `+standby.IsAwaited).Scan(&awaits)
 	return awaits, err
+}
+
+func (p *postgres[Tx]) keepsFingerprints(ctx context.Context, tx Tx) (keeps bool, err error) {
+	err = p.queryRow(ctx, tx, mayUseFingerprint).Scan(&keeps)
+	return keeps, err
+}
+
+func (p *postgres[Tx]) readFingerprint(ctx context.Context, tx Tx, hash []byte) (column []byte, err error) {
+	err = p.queryRow(ctx, tx, `SELECT fingerprint FROM dedup_inbox WHERE key_hash = $1`, hash).Scan(&column)
+	return column, err
 }
 
 // writeResult always meets the transaction's own mark. An UPDATE would have to search for

@@ -5,8 +5,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"time"
-
-	"github.com/dedup/dedup/internal/record"
 )
 
 // A table is dedup_inbox in one kind of database. It has the SQL, and an Inbox has the rules.
@@ -19,9 +17,14 @@ type table[Tx any] interface {
 	claim(ctx context.Context, tx Tx, hash []byte, m mark) (claim, error)
 	// claimAll takes hashes end to end, and gives back in the same form those that it has marked.
 	// They come sorted, so that two batches meet their common keys in the same order.
-	claimAll(ctx context.Context, tx Tx, hashes []byte) (marked []byte, p pending, err error)
+	claimAll(ctx context.Context, tx Tx, hashes []byte, b bindings) (marked []byte, p pending, err error)
 	// awaitsStandby reports whether a commit of tx would now wait for a standby.
 	awaitsStandby(ctx context.Context, tx Tx) (bool, error)
+
+	// keepsFingerprints reports whether tx can write and read the column fingerprint.
+	keepsFingerprints(ctx context.Context, tx Tx) (bool, error)
+	// readFingerprint returns that column of a mark that tx has met, or sql.ErrNoRows if the mark is gone.
+	readFingerprint(ctx context.Context, tx Tx, hash []byte) ([]byte, error)
 
 	writeResult(ctx context.Context, tx Tx, hash, result []byte) error
 	// readResult and peek return sql.ErrNoRows if there is no mark.
@@ -42,8 +45,8 @@ const purgeBatch = 500
 
 // A mark is what a claim writes besides its key.
 type mark struct {
-	ofDo        bool // a result will follow
-	fingerprint record.Fingerprint
+	ofDo bool // a result will follow
+	fingerprints
 }
 
 // A claim is what came of an attempt to mark a key.

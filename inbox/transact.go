@@ -45,7 +45,7 @@ func (in *Inbox[Tx]) try(ctx context.Context, key string, w work[Tx]) (ran bool,
 		return false, in.unavailable(ctx, err)
 	}
 	defer func() { end(!ran && codeOf(err) == readOnly) }()
-	c, err := in.table.claim(ctx, tx, hashOf(key), w.mark)
+	c, err := in.claim(ctx, tx, key, w.mark)
 	if err == nil && !c.first && w.onDuplicate != nil {
 		err = w.onDuplicate(ctx, tx)
 	}
@@ -56,7 +56,7 @@ func (in *Inbox[Tx]) try(ctx context.Context, key string, w work[Tx]) (ran bool,
 		return false, nil
 	}
 	if c.first {
-		scope := &call.Scope{Context: ctx, Key: key}
+		scope := &call.Scope{Context: ctx, Key: key, Fingerprint: w.mark.own}
 		if err := w.run(context.WithValue(scope, txKey[Tx]{in}, tx), tx); err != nil {
 			return true, err
 		}
@@ -68,6 +68,26 @@ func (in *Inbox[Tx]) try(ctx context.Context, key string, w work[Tx]) (ran bool,
 		c.onCommit()
 	}
 	return c.first, nil
+}
+
+// claim marks key in tx. If it is a step's key, it binds a new mark and checks an earlier one.
+func (in *Inbox[Tx]) claim(ctx context.Context, tx Tx, key string, m mark) (claim, error) {
+	hash := hashOf(key)
+	if m.ofDo {
+		// Do cannot work without the column, so it spares the round trip that asks for it.
+		m.binding = call.BindingOf(ctx, key)
+	} else {
+		bound, err := in.bindingsOf(ctx, tx, key)
+		if err != nil {
+			return claim{}, err
+		}
+		m.binding = bound[string(hash)]
+	}
+	c, err := in.table.claim(ctx, tx, hash, m)
+	if err == nil && !c.first && m.binding != "" {
+		err = in.checkBinding(ctx, tx, hash, m.binding)
+	}
+	return c, err
 }
 
 func (in *Inbox[Tx]) commit(ctx context.Context, tx Tx, p pending) error {

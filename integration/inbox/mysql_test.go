@@ -99,6 +99,7 @@ func TestMySQL(t *testing.T) {
 	} {
 		for name, test := range map[string]func(mysqlShop, *testing.T){
 			"singles": mysqlShop.singles, "batches": mysqlShop.batches, "results": mysqlShop.results, "purge": mysqlShop.purge,
+			"bindings":                mysqlShop.bindings,
 			"a holder rolls back":     mysqlShop.holderRollsBack,
 			"work ignores a deadlock": mysqlShop.workIgnoresADeadlock,
 			"other keys do not wait":  mysqlShop.otherKeysDoNotWait,
