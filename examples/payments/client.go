@@ -54,6 +54,8 @@ func (c partnerClient) post(ctx context.Context, path string, order int64, form 
 		return string(body), err
 	case http.StatusPaymentRequired:
 		return "", errDeclined
+	case http.StatusUnprocessableEntity:
+		return "", fmt.Errorf("%s: %w", req.URL, dedup.ErrMismatch)
 	default:
 		return "", fmt.Errorf("%s: %s", req.URL, resp.Status)
 	}

@@ -13,11 +13,14 @@ const declinedCard = "0000"
 // partners stands in for three other companies' services, and shows what they did at GET /partners.
 type partners struct {
 	mu       sync.Mutex
-	chargeOf map[string]string // from an idempotency key to the id of its charge
+	chargeOf map[string]keyedCharge // by idempotency key
 
 	Charges, Events, Mails []effect
 	Repeats                int // requests for a charge that had been made
 }
+
+// A keyedCharge is what the provider remembers of an idempotency key.
+type keyedCharge struct{ id, request string }
 
 type effect struct {
 	ID, Order string
@@ -25,7 +28,7 @@ type effect struct {
 }
 
 func (p *partners) route(mux *http.ServeMux) {
-	p.chargeOf = map[string]string{}
+	p.chargeOf = map[string]keyedCharge{}
 	for pattern, handle := range map[string]http.HandlerFunc{
 		"POST /partners/charges": p.charge,
 		"POST /partners/events":  p.publish,
@@ -45,21 +48,25 @@ func (p *partners) route(mux *http.ServeMux) {
 	}
 }
 
-// charge honours keys: a second request with one gets the first charge.
+// charge honours keys: the same request gets the first charge again, and another one with that key is refused.
 func (p *partners) charge(w http.ResponseWriter, r *http.Request) {
-	if r.FormValue("card") == declinedCard {
+	key, request := r.FormValue("key"), r.Form.Encode()
+	charge, isRepeat := p.chargeOf[key]
+	switch {
+	case isRepeat && charge.request != request:
+		w.WriteHeader(http.StatusUnprocessableEntity)
+		return
+	case isRepeat:
+		p.Repeats++
+	case r.FormValue("card") == declinedCard:
 		w.WriteHeader(http.StatusPaymentRequired)
 		return
+	default:
+		charge = keyedCharge{fmt.Sprint("charge-", len(p.Charges)+1), request}
+		p.chargeOf[key] = charge
+		p.Charges = append(p.Charges, effect{charge.id, r.FormValue("order"), r.FormValue("cents")})
 	}
-	id, isRepeat := p.chargeOf[r.FormValue("key")]
-	if isRepeat {
-		p.Repeats++
-	} else {
-		id = fmt.Sprint("charge-", len(p.Charges)+1)
-		p.chargeOf[r.FormValue("key")] = id
-		p.Charges = append(p.Charges, effect{id, r.FormValue("order"), r.FormValue("cents")})
-	}
-	_, _ = io.WriteString(w, id) // fails only if the client has gone
+	_, _ = io.WriteString(w, charge.id) // fails only if the client has gone
 }
 
 // publish passes on every copy, as a broker does. Consumers tell copies by their id.

@@ -48,6 +48,8 @@ func (s *service) pay(w http.ResponseWriter, r *http.Request) {
 	switch declined, isDeclined := dedup.AsFinal(err); {
 	case isDeclined:
 		http.Error(w, declined.Message, http.StatusPaymentRequired)
+	case errors.Is(err, dedup.ErrMismatch): // The Guard has forgotten the key, but the inbox or the provider has not.
+		http.Error(w, "that key was used for another payment", http.StatusUnprocessableEntity)
 	case err != nil: // A 5xx is not kept, so the client's retry goes on from here.
 		log.Print(err)
 		http.Error(w, "try again with the same key", http.StatusServiceUnavailable)

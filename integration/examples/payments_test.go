@@ -13,6 +13,7 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -282,5 +283,40 @@ func TestAfterACrashOnlyTheSameRequestGoesOn(t *testing.T) {
 		}
 		wantStatus(pay, answer)
 		wantStatus(payment{customer: "bob"}, "404 404 page not found")
+	})
+}
+
+func TestAKeyThatComesBackAfterTheRetention(t *testing.T) {
+	onEachStore(t, func(b *business) {
+		first, other := payment{"ann", "k", "4242", 100}, payment{"ann", "k", "4242", 99_900}
+		// Each of these processes has an empty store, as if the retention had ended.
+		send := func(pay payment, env ...string) string {
+			forgetful := &business{T: b.T, binary: b.binary, env: slices.Concat(b.env, []string{"DEDUP_URL=memory://"}, env)}
+			return forgetful.start().send(http.MethodPost, "/payments", pay)
+		}
+		wantRefused := func(when string, pay payment, env ...string) {
+			b.Helper()
+			if answer := send(pay, env...); !strings.HasPrefix(answer, "422") {
+				b.Errorf("%s, %+v got %q", when, pay, answer)
+			}
+		}
+		paid := b.start().send(http.MethodPost, "/payments", first)
+
+		wantRefused("while all remember the key", other)
+		wantRefused("when the provider has forgotten the key", other, "PARTNERS_URL=")
+		if b.audit(b.partnerBooks(), first, paid); len(b.rows(`SELECT id::text FROM orders`)) != 1 {
+			b.Error("a refused request has made an order")
+		}
+		if again := send(first); again != paid {
+			b.Errorf("the first request got %q, and then %q", paid, again)
+		}
+
+		for _, pay := range []payment{other, first} {
+			b.rows(`DELETE FROM dedup_inbox RETURNING ''`)
+			wantRefused("when only the provider remembers the key", pay)
+		}
+		if books, ledger := b.partnerBooks(), b.rows(`SELECT cents::text FROM ledger`); len(books.Charges) != 1 || !slices.Equal(ledger, []string{"100"}) {
+			b.Errorf("the books are %+v, and the ledger has %v", books, ledger)
+		}
 	})
 }
