@@ -262,6 +262,7 @@ func TestAResultThatWouldDifferIsNotReplayed(t *testing.T) {
 		"an offset with seconds":          isLost(inField([]time.Time{noon, oldNoon}), "result.With[1] has a zone"),
 		"an offset with seconds, as key":  isLost(map[time.Time]int{oldNoon: 1}, "has a zone"),
 		"an offset with seconds, checked": isLost([]dated{{Time: oldNoon}}, "has a zone"),
+		"an offset of only seconds":       isLost(noon.In(time.FixedZone("", -32)), "result has a zone"),
 		"any: an offset with seconds":     isLost([]any{&oldNoon}, "result[0] has a zone"),
 		"any: an unexported field":        isLost([]any{halfKept{cents: 5}}, "result[0].cents"),
 		"any: unexported, beside a time":  isLost[any](stamped{noon, "blue"}, "result.room"),

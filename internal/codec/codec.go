@@ -100,6 +100,9 @@ func checkEncoding[T any](value *T, data []byte) error {
 			return failure{err}
 		}
 	}
+	if !hasZoneOffset(data) {
+		return nil
+	}
 	if err := findShiftedTime(first, 0); err != nil {
 		return failure{err}
 	}

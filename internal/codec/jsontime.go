@@ -7,6 +7,17 @@ import (
 	"time"
 )
 
+// hasZoneOffset reports whether a string in the JSON ends as a time outside UTC does, as in +02:00.
+// It is much cheaper than findShiftedTime, which has nothing to find otherwise.
+func hasZoneOffset(data []byte) bool {
+	for i := range len(data) - len("+02:00") {
+		if data[i+3] == ':' && data[i+6] == '"' && (data[i] == '+' || data[i] == '-') {
+			return true
+		}
+	}
+	return false
+}
+
 // findShiftedTime returns a loss if v holds a time whose offset from UTC has seconds, as it has for
 // old dates in many zones. JSON leaves those seconds out, so the replay would be another instant.
 func findShiftedTime(v reflect.Value, depth int) error {
