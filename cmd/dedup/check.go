@@ -77,7 +77,7 @@ func (r *checkReport) add(result conformance.Result) {
 		entry.Error, verdict = result.Err.Error(), "FAIL"
 	}
 	r.Checks = append(r.Checks, entry)
-	fmt.Fprintln(os.Stderr, strings.TrimSpace(fmt.Sprintf("%-4s %-22s %5.1fs  %s", verdict, entry.Name, entry.Seconds, entry.Error)))
+	fmt.Fprintln(stderr, strings.TrimSpace(fmt.Sprintf("%-4s %-22s %5.1fs  %s", verdict, entry.Name, entry.Seconds, entry.Error)))
 }
 
 func (check *checkCommand) execute(ctx context.Context, c *cli) (report, error) {
@@ -96,7 +96,7 @@ func (check *checkCommand) execute(ctx context.Context, c *cli) (report, error) 
 		return nil, err
 	}
 	if previous, isMoving := u.Params[param.Previous]; isMoving && (err == nil || errors.Is(err, errCheckFailed)) {
-		fmt.Fprintln(os.Stderr, "The previous store:")
+		fmt.Fprintln(stderr, "The previous store:")
 		var ofPrevious error
 		r.Previous, ofPrevious = check.run(ctx, previous, g.Ping)
 		err = cmp.Or(err, ofPrevious)

@@ -26,6 +26,15 @@ type exitError struct {
 	error
 }
 
+func (e exitError) Unwrap() error { return e.error }
+
+// errStopped marks a command that was cut short, whatever its own status.
+var errStopped = errors.New("the command was stopped")
+
+func stoppedError(code int, cause error) error {
+	return exitError{code, fmt.Errorf("%w; %w", cause, errStopped)}
+}
+
 // commandFailed is the exit status of a command, which has said why by itself.
 type commandFailed int
 

@@ -54,7 +54,7 @@ func TestRunStopsTheWholeFamily(t *testing.T) {
 		"under a terminal": cmdtest.UnderTerminal,
 	} {
 		run := func(t *testing.T, script string, flags ...string) *cmdtest.Program {
-			return cmdtest.StartWith(t, adjust(t), "memory://", slices.Concat([]string{"run", "--key=k", "--retention=1h", "--grace=100ms"}, flags,
+			return cmdtest.StartWith(t, adjust(t), testStore, slices.Concat([]string{"run", "--key=k", "--retention=1h", "--grace=100ms"}, flags,
 				[]string{"--", "sh", "-c", script})...)
 		}
 		wantEnded := func(t *testing.T, job *os.Process) {
@@ -133,7 +133,7 @@ func TestRunStopsTheWholeFamily(t *testing.T) {
 // A command that is no group's leader, as under a terminal, can begin a session itself.
 func TestRunStopsACommandInASessionOfItsOwn(t *testing.T) {
 	t.Parallel()
-	p := cmdtest.StartWith(t, cmdtest.UnderTerminal(t), "memory://", "run", "--key=k", "--retention=1h", "--grace=100ms", "--",
+	p := cmdtest.StartWith(t, cmdtest.UnderTerminal(t), testStore, "run", "--key=k", "--retention=1h", "--grace=100ms", "--",
 		"setsid", "sh", "-c", "timeout 60 "+job+"; echo next")
 	job := awaitProcess(p)
 	must(t, p.Process.Signal(syscall.SIGTERM))
@@ -151,7 +151,7 @@ func TestRunSparesProcessesThatAreNotTheCommands(t *testing.T) {
 	p := cmdtest.StartWith(t, func(cmd *exec.Cmd) {
 		cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", shell, "sh"}, cmd.Args...)
 		cmd.Env = append(cmd.Env, "FIFO="+t.TempDir()+"/fifo")
-	}, "memory://", "run", "--key=k", "--retention=1h", "--grace=100ms", "--",
+	}, testStore, "run", "--key=k", "--retention=1h", "--grace=100ms", "--",
 		"sh", "-c", `echo >"$FIFO"; read line; timeout 60 `+job+"; echo next")
 
 	child := awaitProcess(p)
@@ -177,7 +177,7 @@ func TestFamilyIsSignalledParentsFirst(t *testing.T) {
 	for i := range want {
 		must(t, storetest.ErrOf(fmt.Fscanln(out, &want[i])))
 	}
-	f := newFamily(head.Process, func(int) bool { return false })
+	f := newFamily(head.Process.Pid, func(int, int) bool { return false })
 	if f.grow(); !slices.Equal(f.parentsFirst(), want) {
 		t.Errorf("the order is %v, want %v", f.parentsFirst(), want)
 	}
@@ -193,11 +193,12 @@ func TestFamilySparesALaterProcessWithAMembersID(t *testing.T) {
 	if startOf(pid) <= startOf(1) {
 		t.Fatalf("its start time is %d, and that of init %d", startOf(pid), startOf(1))
 	}
-	f := newFamily(head.Process, func(int) bool { return false })
+	f := newFamily(head.Process.Pid, func(int, int) bool { return false })
 	f.members[pid] = member{stranger.Process, startOf(pid) - 1}
 	f.signalAll(syscall.SIGKILL)
 	_ = stranger.Process.Signal(syscall.SIGTERM) // the status tells
-	if status := statusOf(stranger.Wait()); !errors.Is(status, commandFailed(143)) {
+	_ = stranger.Wait()
+	if status := shellStatus(stranger.ProcessState.Sys().(syscall.WaitStatus)); status != 143 {
 		t.Errorf("the stranger ended with %v, and not by the test's SIGTERM", status)
 	}
 }
@@ -205,14 +206,14 @@ func TestFamilySparesALaterProcessWithAMembersID(t *testing.T) {
 // A script that waits for a daemon to go, with kill -0, would wait for ever on a zombie.
 func TestRunCollectsTheOrphansThatItAdopts(t *testing.T) {
 	t.Parallel()
-	p := cmdtest.StartScript(t, "memory://", "k", "("+job+" &); read line; exit 3")
-	orphan := awaitProcess(p)
-	awaitTrue(t, "dedup adopts the orphan", func() bool {
+	p := cmdtest.StartScript(t, testStore, "k", "echo $PPID; ("+job+" &); read line; exit 3")
+	supervisor, orphan := awaitProcess(p), awaitProcess(p)
+	awaitTrue(t, "the supervisor adopts the orphan", func() bool {
 		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", orphan.Pid))
-		return err == nil && strings.Fields(string(stat))[3] == strconv.Itoa(p.Process.Pid)
+		return err == nil && strings.Fields(string(stat))[3] == strconv.Itoa(supervisor.Pid)
 	})
 	must(t, orphan.Kill())
-	awaitTrue(t, "dedup collects the orphan", func() bool {
+	awaitTrue(t, "the supervisor collects the orphan", func() bool {
 		return errors.Is(storetest.ErrOf(os.Stat(fmt.Sprint("/proc/", orphan.Pid))), os.ErrNotExist)
 	})
 	must(t, p.In.Close())

@@ -4,7 +4,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"os"
 	"slices"
@@ -16,17 +15,19 @@ import (
 // A family is a command and its descendants. Its process group is not enough, because
 // timeout(1) and shells with job control make groups of their own.
 //
-// A process belongs to the family if it is in the command's own group, if its parent
-// belongs, or if dedup has adopted it. A daemon does not: it has left its parent and
-// begun a session, so it means to outlive the command. No other process is ever sent a signal.
+// A process belongs to the family if it is in the command's own group, if its parent belongs,
+// or if it is an adopted orphan, and no daemon that is spared. No other process is ever sent a signal.
 type family struct {
-	head *os.Process
+	head int // the command
 	// members are remembered, since without adoption nothing leads to a child whose parent has ended.
 	members map[int]member
 	// group is the id of the process group that the command leads, if it leads one.
 	group int
-	// isAdopted reports whether a child of dedup is an orphan of the command's.
-	isAdopted func(pid int) bool
+	// isAdopted reports whether a process has its parent by adoption from the family.
+	isAdopted func(parent, pid int) bool
+	// An orphan in none of these sessions is a daemon.
+	sessions []int
+	daemons  daemonPolicy
 }
 
 // A member has its start time with it, which tells it from a later process with the same id.
@@ -38,8 +39,16 @@ type member struct {
 
 const noGroup = 0
 
-func newFamily(head *os.Process, isAdopted func(pid int) bool) family {
-	return family{head: head, members: map[int]member{head.Pid: {process: head}}, group: head.Pid, isAdopted: isAdopted}
+func newFamily(head int, isAdopted func(parent, pid int) bool) family {
+	process, _ := os.FindProcess(head) // never fails on Unix
+	ownSession, _ := unix.Getsid(0)    // cannot fail for the caller
+	return family{
+		head:      head,
+		members:   map[int]member{head: {process, startOf(head)}},
+		group:     head,
+		isAdopted: isAdopted,
+		sessions:  []int{ownSession, head},
+	}
 }
 
 // signalGroup sends sig to the members that are in the command's process group, unless
@@ -48,15 +57,15 @@ func newFamily(head *os.Process, isAdopted func(pid int) bool) family {
 // It does so only with the signals that ask for an end, and dies of the two that are the user's.
 func (f *family) signalGroup(sig syscall.Signal, spared int) {
 	f.grow() // before the signal, which may end a parent
-	group, err := unix.Getpgid(f.head.Pid)
-	if err != nil || !f.send(f.head.Pid, 0) {
+	group, err := unix.Getpgid(f.head)
+	if err != nil || !f.send(f.head, 0) {
 		return
 	}
 	var leaders []int
 	members := f.parentsFirst()
-	asksForEnd := sig != syscall.SIGUSR1 && sig != syscall.SIGUSR2
+	asksForEnd := slices.Contains(stopSignals, os.Signal(sig))
 	for _, pid := range members {
-		if parent := parentOf(pid); asksForEnd && pid != group && isInGroup(pid, pid) && isInGroup(parent, group) && !isDedup(parent) {
+		if asksForEnd && pid != group && isInGroup(pid, pid) && isInGroup(parentOf(pid), group) {
 			leaders = append(leaders, pid)
 		}
 	}
@@ -124,20 +133,17 @@ func (f *family) signalAll(sig syscall.Signal) (left bool) {
 // the signal, as another user's does, is.
 func (f *family) send(pid int, sig syscall.Signal) bool {
 	m := f.members[pid]
-	// The command's own id is safe: it stays taken until the wait, which its handle knows of.
-	if m.process == nil || (m.process != f.head && startOf(pid) != m.started) {
+	if m.process == nil || startOf(pid) != m.started {
 		return false
 	}
 	err := m.process.Signal(sig)
 	return err == nil || errors.Is(err, syscall.EPERM)
 }
 
-// isDetached reports whether a process is neither in dedup's session nor in one that the
-// command itself has begun.
-func (f *family) isDetached(pid int) bool {
-	own, _ := unix.Getsid(0) // cannot fail for the caller
+// isSpared takes an orphan.
+func (f *family) isSpared(pid int) bool {
 	session, err := unix.Getsid(pid)
-	return err != nil || (session != own && session != f.head.Pid)
+	return f.daemons == spareDaemons && (err != nil || !slices.Contains(f.sessions, session))
 }
 
 // grow adds the members that are new since the last search.
@@ -146,7 +152,7 @@ func (f *family) grow() {
 	for parent, pids := range children {
 		for _, pid := range pids {
 			f.admit(pid, func() bool {
-				return isInGroup(pid, f.group) || (parent == os.Getpid() && f.isAdopted(pid) && !f.isDetached(pid))
+				return isInGroup(pid, f.group) || (f.isAdopted(parent, pid) && parentOf(pid) == parent && !f.isSpared(pid))
 			})
 		}
 	}
@@ -174,13 +180,6 @@ func (f *family) admit(pid int, belongs func() bool) bool {
 	}
 	f.members[pid] = member{process, started}
 	return true
-}
-
-// isDedup recognises a nested dedup, which signals its own command. Without /proc it reports false.
-func isDedup(pid int) bool {
-	own, ownErr := os.Stat("/proc/self/exe")
-	other, err := os.Stat(fmt.Sprintf("/proc/%d/exe", pid))
-	return ownErr == nil && err == nil && os.SameFile(own, other)
 }
 
 func isInGroup(pid, group int) bool {

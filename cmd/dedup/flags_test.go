@@ -24,7 +24,7 @@ func TestEveryDurationFlagTakesDays(t *testing.T) {
 	if err != nil || check.Check.Slack != day {
 		t.Errorf("got %v, %v", check.Check.Slack, err)
 	}
-	cmdtest.Start(t, "memory://", strings.Fields("run --key k --retention 213504d -- true")...).Want(64, "", `--retention: "213504d" is not a duration`)
+	cmdtest.Start(t, testStore, strings.Fields("run --key k --retention 213504d -- true")...).Want(64, "", `--retention: "213504d" is not a duration`)
 }
 
 func TestVersion(t *testing.T) {
@@ -32,5 +32,5 @@ func TestVersion(t *testing.T) {
 	if code, out := cmdtest.Start(t, "", "--version").Finish(); code != 0 || !regexp.MustCompile(`^dedup (v\S+|\(devel\)) go1\S+\n$`).MatchString(out) {
 		t.Errorf("%d, %q", code, out)
 	}
-	cmdtest.Start(t, "memory://", "run", "--key=k", "--retention=1h", "--", "sh", "-c", `echo "$0"`, "--version").Want(0, "--version\n", "starts empty")
+	cmdtest.Start(t, testStore, "run", "--key=k", "--retention=1h", "--", "sh", "-c", `echo "$0"`, "--version").Want(0, "--version\n", "")
 }

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/dedup/dedup"
-	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/internal/call"
 	"github.com/dedup/dedup/internal/record"
 )
@@ -24,7 +23,7 @@ const partsHelp = `The middleware and the consumers make these keys:
 	--part grpc --part CALLER --part /package.Service/Method --part KEY
 	--part mq --part CONSUMER --part STREAM-QUEUE-OR-TOPIC --part MESSAGE-ID
 
-With Everyone, the caller is urn:dedup:everyone. The path has no query, and its escapes are decoded but for %2F and %25. The key has no quotes. Write --part=-x for a part that starts with a dash. A lock can be named only as a log prints it. Tokens, states and the inbox's marks cannot be named.`
+With Everyone, the caller is urn:dedup:everyone. The path has no query, and its escapes are decoded but for %2F and %25. If several endpoints get one webhook event, the first has the key above; another path adds itself as a part, and another host its path and name. The key has no quotes. Write --part=-x for a part that starts with a dash. A lock can be named only as a log prints it. Tokens, states and the inbox's marks cannot be named.`
 
 // open returns the key, and a Guard on the store that has it.
 func (k keyFlags) open(ctx context.Context, c *cli) (g *dedup.Guard, key string, err error) {
@@ -37,11 +36,14 @@ func (k keyFlags) open(ctx context.Context, c *cli) (g *dedup.Guard, key string,
 	if g, err = c.open(ctx, c.logger()); err != nil {
 		return nil, "", err
 	}
-	if u, err := backend.ParseURL(c.URL); err == nil && u.Scheme == "memory" {
+	if c.isInMemory() {
 		c.logger().Warn("dedup: memory:// starts empty, and forgets all when this process ends")
 	}
 	return g, key, nil
 }
+
+// statusUnknown is for a key that stays taken because its work was cut short. Peek calls that done.
+const statusUnknown = "unknown"
 
 type keyReport struct {
 	Status    string       `json:"status"`
@@ -70,6 +72,9 @@ func (r *keyReport) String() string {
 	}
 	if r.Final != nil {
 		fmt.Fprintf(&text, "  final %q: %q\n", r.Final.Code, r.Final.Message)
+	}
+	if r.Status == statusUnknown {
+		fmt.Fprintln(&text, "  its work was cut short, and may or may not have taken effect")
 	}
 	if r.Encrypted {
 		fmt.Fprintln(&text, "  its result or final error is encrypted")
@@ -101,6 +106,9 @@ func inspect(ctx context.Context, g *dedup.Guard, key string) (*keyReport, error
 		return nil, err
 	}
 	r := &keyReport{Status: string(progress.Status), Encrypted: errors.Is(err, dedup.ErrEncrypted)}
+	if isCutShort(err) {
+		r.Status = statusUnknown
+	}
 	for _, step := range progress.Steps {
 		status := "begun"
 		if step.Done {
@@ -112,6 +120,10 @@ func inspect(ctx context.Context, g *dedup.Guard, key string) (*keyReport, error
 		r.Final = &finalReport{final.Code, final.Message}
 	}
 	return r, nil
+}
+
+func isCutShort(err error) bool {
+	return errors.Is(err, dedup.ErrUnknownOutcome) && errors.Is(err, dedup.ErrNoResult)
 }
 
 type inspectCommand struct{ keyFlags }

@@ -16,12 +16,13 @@ import (
 	"github.com/redis/go-redis/v9/logging"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend"
 	_ "github.com/dedup/dedup/backend/all"
 )
 
 const description = `Stops the same work from taking effect twice.
 
-The store's URL is memory://, redis://host:6379, etcd://host:2379, zk://host:2181, postgres://host/db or mysql://host/db. Give it the same parameters as your application does, such as ?namespace=shop.
+The store's URL is redis://host:6379, etcd://host:2379, zk://host:2181, postgres://host/db or mysql://host/db. Give it the same parameters as your application does, such as ?namespace=shop.
 
 Exit codes:
 	0    success
@@ -34,7 +35,7 @@ Exit codes:
 	126  run: the command cannot be executed
 	127  run: the command was not found
 
-Otherwise run exits as its command did.`
+Otherwise run exits as its command did, or with 128 plus the number of a signal that stopped it.`
 
 type cli struct {
 	URL     string           `env:"DEDUP_URL" placeholder:"URL" help:"The store. Prefer the variable if it has a password."`
@@ -43,7 +44,7 @@ type cli struct {
 
 	Check   checkCommand   `cmd:"" help:"Test the guarantees on your own deployment, and report risky settings."`
 	Run     runCommand     `cmd:"" help:"Run a command unless it has succeeded under the same key, on any host."`
-	Inspect inspectCommand `cmd:"" help:"Say whether a key's work is absent, running, unfinished or done, and list its steps."`
+	Inspect inspectCommand `cmd:"" help:"Say whether a key's work is absent, running, unfinished, done or of unknown outcome, and list its steps."`
 	Forget  forgetCommand  `cmd:"" help:"Delete a key's record, so that its work can run again."`
 }
 
@@ -66,6 +67,7 @@ type command interface {
 }
 
 func main() {
+	superviseIfAsked()
 	logging.Disable() // go-redis would repeat the errors that are reported here
 	var c cli
 	args := os.Args[1:]
@@ -74,13 +76,13 @@ func main() {
 	}
 	parsed, err := newParser(&c).Parse(args)
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "dedup: %s; see dedup --help\n", usageMessage(err))
+		fmt.Fprintf(stderr, "dedup: %s; see dedup --help\n", usageMessage(err))
 		os.Exit(exitUsage)
 	}
 	chosen := parsed.Selected().Target.Addr().Interface().(command)
-	out := os.Stdout
+	out := stdout
 	if chosen == &c.Run {
-		out = os.Stderr // standard output is its command's
+		out = stderr // standard output is its command's
 	}
 	r, err := chosen.execute(context.Background(), &c)
 	c.print(out, r, err)
@@ -100,7 +102,7 @@ func (c *cli) print(out io.Writer, r report, err error) {
 	}
 	fmt.Fprint(out, r)
 	if err != nil && !errors.As(err, new(commandFailed)) {
-		fmt.Fprintln(os.Stderr, prefixed(err.Error()))
+		fmt.Fprintln(stderr, prefixed(err.Error()))
 	}
 }
 
@@ -110,9 +112,14 @@ func prefixed(message string) string {
 
 func (c *cli) logger() *slog.Logger {
 	if c.JSON {
-		return slog.New(slog.NewJSONHandler(os.Stderr, nil))
+		return slog.New(slog.NewJSONHandler(stderr, nil))
 	}
-	return slog.New(slog.NewTextHandler(os.Stderr, nil))
+	return slog.New(slog.NewTextHandler(stderr, nil))
+}
+
+func (c *cli) isInMemory() bool {
+	u, err := backend.ParseURL(c.URL)
+	return err == nil && u.Scheme == "memory"
 }
 
 func (c *cli) open(ctx context.Context, log *slog.Logger) (*dedup.Guard, error) {

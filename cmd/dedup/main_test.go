@@ -3,12 +3,15 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"os"
 	"strings"
 	"testing"
 
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/memory"
 	"github.com/dedup/dedup/internal/cmdtest"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testnet"
@@ -21,6 +24,15 @@ const asProgram = "DEDUP_TEST_AS_PROGRAM"
 
 // They also run it as a command, which is printSignals.
 const asSignalPrinter = "DEDUP_TEST_AS_SIGNAL_PRINTER"
+
+// testStore is the memory store under a name that run does not refuse. Only this binary knows it.
+const testStore = "test://"
+
+func init() {
+	backend.Register("test", func(context.Context, *backend.URL) (backend.Store, error) {
+		return memory.New(memory.Options{}), nil
+	})
+}
 
 func TestMain(m *testing.M) {
 	if role := os.Getenv(asSignalPrinter); role != "" {
@@ -47,15 +59,15 @@ func TestMistakes(t *testing.T) {
 		{"oracle://app:SECRET@db", "check", 64, `unknown scheme "oracle"`},
 		{"memory://", "inspect", 64, "either --key or --part"},
 		{"memory://", "forget --key k --part p", 64, "either --key or --part"},
-		{"memory://", "run --key k -- true", 64, "--retention"},
-		{"memory://", "run --key k --retention 1w -- true", 64, `"1w"`},
-		{"memory://", "run --key k --retention 0s -- true", 64, "Retention is 0s"},
-		{"memory://", "run --key k --retention 1h --max-run 0s -- true", 64, "MaxRun is 0s"},
-		{"memory://", "run --key k --retention 1h --", 64, "command"},
-		{"memory://?lease=10s", "run --key k --retention 1h --grace 2s -- true", 64, "from 0 to 1s"},
+		{testStore, "run --key k -- true", 64, "--retention"},
+		{testStore, "run --key k --retention 1w -- true", 64, `"1w"`},
+		{testStore, "run --key k --retention 0s -- true", 64, "Retention is 0s"},
+		{testStore, "run --key k --retention 1h --max-run 0s -- true", 64, "MaxRun is 0s"},
+		{testStore, "run --key k --retention 1h --", 64, "command"},
+		{testStore + "?lease=10s", "run --key k --retention 1h --grace 2s -- true", 64, "from 0 to 1s"},
 		{"memory://", "check --slack=-1s", 64, "not negative"},
 		{dead, "check", 69, "connection refused"},
-		{"memory://", "run --url " + dead + " --key k --retention 1h -- echo ran", 69, "connection refused"},
+		{testStore, "run --url " + dead + " --key k --retention 1h -- echo ran", 69, "connection refused"},
 	} {
 		cmdtest.Start(t, c.url, strings.Fields(c.args)...).Want(c.code, "", c.cause)
 	}
@@ -70,6 +82,17 @@ func TestMistakes(t *testing.T) {
 	if code, out := cmdtest.Start(t, dead).Finish(); code != 0 || !strings.Contains(out, "Exit codes") || strings.Contains(out, "SECRET") {
 		t.Errorf("with no arguments: %d, %s", code, out)
 	}
+}
+
+func TestRunRefusesTheMemoryStore(t *testing.T) {
+	t.Parallel()
+	const why = "would run every time"
+	for _, url := range []string{"memory://", " MEMORY:///", "Memory://?namespace=shop", "memory://?previous=test%3A%2F%2F"} {
+		cmdtest.StartScript(t, url, "k", "echo ran").Want(64, "", why)
+		cmdtest.StartScript(t, testStore, "k", "echo ran", "--url", url).Want(64, "", why)
+	}
+	cmdtest.StartScript(t, "memory://", "k", "echo ran", "--json").Want(64, "", `{"status":"not_run","exit_code":64,`)
+	cmdtest.StartScript(t, "memory://", "k", "echo ran", "--url", testStore).Want(0, "ran\n", "")
 }
 
 func TestCheckTriesThePreviousStoreAlone(t *testing.T) {

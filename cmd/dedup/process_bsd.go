@@ -3,17 +3,15 @@
 package main
 
 import (
-	"os"
 	"syscall"
 
 	ps "github.com/shirou/gopsutil/v4/process"
 )
 
-// Only on Linux does the command die with dedup, and dedup adopt its orphans.
+// Only on Linux does the command die with its parent, and are its orphans adopted.
 
-func dieWithParent(*syscall.SysProcAttr)     {}
-func adoptOrphans() bool                     { return false }
-func notifyOfEndedChildren(chan<- os.Signal) {}
+func dieWithParent(*syscall.SysProcAttr) {}
+func adoptOrphans() bool                 { return false }
 
 func allProcesses() (pids []int) {
 	found, _ := ps.Pids() // without them, signals still reach the command and its group

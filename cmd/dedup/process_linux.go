@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"strconv"
 	"strings"
 	"syscall"
@@ -13,11 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// dieWithParent is for a dedup that is killed, and no longer renews the lease.
+// dieWithParent is for the case that dedup and the supervisor are both killed.
 func dieWithParent(attr *syscall.SysProcAttr) { attr.Pdeathsig = syscall.SIGKILL }
 
-// adoptOrphans makes dedup, in place of init, the parent of each descendant whose own parent
-// ends. It must come before dedup starts any process, and reports whether it succeeded.
+// adoptOrphans makes this process, in place of init, the parent of each descendant whose own
+// parent ends. It must come before any child is started, and reports whether it succeeded.
 //
 // It declines if orphans could come from elsewhere than the command, since nothing would
 // tell them apart. That is so for the init of a container, and for a dedup that has children
@@ -30,8 +29,6 @@ func adoptOrphans() bool {
 	}
 	return unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == nil
 }
-
-func notifyOfEndedChildren(c chan<- os.Signal) { signal.Notify(c, syscall.SIGCHLD) }
 
 func allProcesses() (pids []int) {
 	// The /proc of another pid namespace has ids that stand for other processes here.

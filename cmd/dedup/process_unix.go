@@ -4,63 +4,68 @@ package main
 
 import (
 	"os"
-	"os/exec"
+	"slices"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-var forwarded = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGUSR2}
-
-const (
-	// stopPoll is how often stop looks for processes that are left.
-	stopPoll = 10 * time.Millisecond
-	// killPatience is how long stop waits after SIGKILL. A process that lasts longer is
-	// stuck in the kernel or is another user's, and no wait would be long enough.
-	killPatience = time.Second
+var (
+	stopSignals = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
+	forwarded   = append([]os.Signal{syscall.SIGUSR1, syscall.SIGUSR2}, stopSignals...)
 )
 
-// A process is a running command, with all that it starts.
+// A process is a running command, with all that it starts. These processes take part:
+//
+//	dedup             holds the key, passes on signals, and stops the family
+//	├─ witness        tells whether a signal went to dedup's whole process group
+//	└─ supervisor     adopts the command's orphans, and kills the family if dedup dies
+//	   └─ command     with its descendants, the family
 type process struct {
-	head          *os.Process
-	family        family
-	underTerminal bool
-	witness       *witness // only under a terminal
+	supervisor *supervisor
+	witness    *witness
+	family     family
 }
 
-// startProcess gives the command a process group of its own. Under a terminal it stays in
-// dedup's, or it could not prompt, and Ctrl+Z would miss it.
-func startProcess(cmd *exec.Cmd) (*process, error) {
-	p := &process{underTerminal: hasTerminal()}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: !p.underTerminal}
-	dieWithParent(cmd.SysProcAttr)
-	adopts := adoptOrphans()
-	if err := cmd.Start(); err != nil {
-		return nil, err
+func (p *process) start(argv []string) (err error) {
+	inheritsOrphans := adoptOrphans() // for the case that the supervisor is killed
+	p.supervisor, err = startSupervisor()
+	if err != nil {
+		return err
 	}
-	p.head = cmd.Process
-	p.family = newFamily(p.head, func(pid int) bool { return adopts && !p.witness.is(pid) })
-	if p.underTerminal {
-		p.witness = startWitness()
+	head, err := p.supervisor.startCommand(argv)
+	if err != nil {
+		return err
 	}
-	return p, nil
+	p.witness = startWitness()
+	p.family = newFamily(head, func(parent, pid int) bool {
+		isOrphan := parent == os.Getpid() && !p.supervisor.is(pid) && !p.witness.is(pid)
+		return p.supervisor.is(parent) || (inheritsOrphans && isOrphan)
+	})
+	p.family.sessions = append(p.family.sessions, p.supervisor.process.Pid)
+	return nil
 }
 
-func hasTerminal() bool {
-	terminal, err := os.Open("/dev/tty")
-	if err == nil {
-		_ = terminal.Close()
-	}
-	return err == nil
+func (p *process) wait() (syscall.WaitStatus, error) { return p.supervisor.awaitCommand() }
+
+// close lets whatever is left of the family outlive dedup.
+func (p *process) close() {
+	p.dismissWitness()
+	p.supervisor.dismiss()
 }
 
-func (p *process) close() { p.witness.dismiss() }
+// dismissWitness reports whether the witness had seen a signal.
+func (p *process) dismissWitness() bool {
+	seen := p.witness.dismiss()
+	p.witness = nil
+	return seen != 0
+}
 
 // forward passes on a signal that dedup got to the command's process group, unless that has had it.
 func (p *process) forward(sig os.Signal) {
 	spared := noGroup
-	if p.underTerminal && (sig == syscall.SIGINT || sig == syscall.SIGQUIT) {
+	if slices.Contains(stopSignals, sig) {
 		// A witness serves once. A second key press before the next one has started is taken
 		// for a kill, so two within milliseconds may arrive as three.
 		last := p.witness
@@ -72,32 +77,46 @@ func (p *process) forward(sig os.Signal) {
 	p.family.signalGroup(sig.(syscall.Signal), spared)
 }
 
-// stop ends the command and its family, and reports whether all are gone.
-func (p *process) stop(grace time.Duration) bool {
-	end := time.Now().Add(grace)
-	p.family.signalAll(syscall.SIGTERM)
-	// A shell may end at once, and leave its children to tidy up. SIGKILL is repeated,
-	// since a process may fork between the search and the signal.
-	return p.repeatUntilGone(0, end) || p.repeatUntilGone(syscall.SIGKILL, time.Now().Add(killPatience))
+// stop ends the command and its family, and returns when all are gone.
+func (p *process) stop(grace time.Duration, daemons daemonPolicy, onStuck func()) {
+	p.family.daemons = daemons
+	stopAll(p.family.signalAll, grace, onStuck)
 }
 
-func (p *process) repeatUntilGone(sig syscall.Signal, end time.Time) bool {
-	for p.family.signalAll(sig) {
+const (
+	// stopPoll is how often to look for processes that are left.
+	stopPoll = 10 * time.Millisecond
+	// A process that outlasts SIGKILL for killPatience is stuck in the kernel, or is another user's.
+	killPatience = time.Second
+)
+
+// stopAll takes a [family.signalAll]. It also waits for a process that is stuck, since the
+// next run would start beside that.
+func stopAll(signalAll func(syscall.Signal) bool, grace time.Duration, onStuck func()) {
+	end := time.Now().Add(grace)
+	signalAll(syscall.SIGTERM)
+	// A shell may end at once, and leave its children to tidy up.
+	for signalAll(0) && time.Now().Before(end) {
+		time.Sleep(stopPoll)
+	}
+	if killAll(signalAll) {
+		return
+	}
+	onStuck()
+	for signalAll(syscall.SIGKILL) {
+		time.Sleep(killPatience)
+	}
+}
+
+// killAll reports whether all are gone within killPatience. It repeats SIGKILL, since a
+// process may fork between the search and the signal.
+func killAll(signalAll func(syscall.Signal) bool) bool {
+	end := time.Now().Add(killPatience)
+	for signalAll(syscall.SIGKILL) {
 		if time.Now().After(end) {
 			return false
 		}
 		time.Sleep(stopPoll)
-		p.collectOrphans()
 	}
 	return true
-}
-
-// collectOrphans waits for the children that have ended and that dedup did not start.
-// Until then they are zombies, which look alive to us and to the command.
-func (p *process) collectOrphans() {
-	for _, pid := range childrenByParent()[os.Getpid()] {
-		if pid != p.head.Pid && !p.witness.is(pid) {
-			_, _ = syscall.Wait4(pid, nil, syscall.WNOHANG, nil) // does nothing if it still runs
-		}
-	}
 }

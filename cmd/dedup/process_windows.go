@@ -3,29 +3,41 @@ package main
 import (
 	"os"
 	"os/exec"
+	"syscall"
 	"time"
 )
 
-var forwarded = []os.Signal{os.Interrupt}
+var (
+	stopSignals = []os.Signal{os.Interrupt}
+	forwarded   = stopSignals
+)
 
 // A process is the command alone: its children are not tracked on Windows.
-type process struct{ head *os.Process }
+type process struct{ cmd *exec.Cmd }
 
-func startProcess(cmd *exec.Cmd) (*process, error) {
-	if err := cmd.Start(); err != nil {
-		return nil, err
+func (p *process) start(argv []string) error {
+	p.cmd = newCommand(argv)
+	if err := p.cmd.Start(); err != nil {
+		return exitError{startFailureCode(err), err}
 	}
-	return &process{cmd.Process}, nil
+	return nil
+}
+
+func (p *process) wait() (syscall.WaitStatus, error) {
+	err := p.cmd.Wait()
+	if p.cmd.ProcessState == nil {
+		return syscall.WaitStatus{}, err
+	}
+	return p.cmd.ProcessState.Sys().(syscall.WaitStatus), nil
 }
 
 // forward has nothing to do: the console has sent Ctrl+C to both processes.
 func (*process) forward(os.Signal) {}
 
-func (p *process) stop(time.Duration) bool {
-	_ = p.head.Kill() // fails only if it has ended
-	return true
+func (p *process) stop(time.Duration, daemonPolicy, func()) {
+	_ = p.cmd.Process.Kill() // fails only if it has ended
 }
 
-func (*process) close()                      {}
-func (*process) collectOrphans()             {}
-func notifyOfEndedChildren(chan<- os.Signal) {}
+func (*process) dismissWitness() bool { return false }
+func (*process) close()               {}
+func superviseIfAsked()               {}

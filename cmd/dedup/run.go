@@ -22,7 +22,7 @@ type runCommand struct {
 func (*runCommand) Help() string {
 	return `	dedup run --key nightly-report --retention 20h -- ./report --all
 
-The command gets this process's streams and signals, and gives it its exit status. If it fails, the key is free again. If it has succeeded before, nothing runs and the status is 0. If its lease is lost, it is stopped before another host can start.
+The command gets this process's streams and signals, and gives it its exit status. If it fails, or a signal asks it to stop, the key is free again. If it has succeeded before, nothing runs and the status is 0. If its lease is lost, it is stopped before another host can start.
 
 A host that dies between the command's effect and the record of it leaves the command to run again.`
 }
@@ -58,6 +58,11 @@ func (r *runCommand) once(ctx context.Context, c *cli) (status string, err error
 	if len(argv) == 0 {
 		return statusNotRun, fmt.Errorf("%w: run needs a command after --", dedup.ErrInvalid)
 	}
+	if c.isInMemory() {
+		return statusNotRun, fmt.Errorf("%w: memory:// forgets all when this process ends, so the command would run every time; name a store that the hosts share", dedup.ErrInvalid)
+	}
+	var p process
+	defer p.close() // only after the record: until then, the command's children must not outlive dedup
 	g, key, err := r.open(ctx, c)
 	if err != nil {
 		return statusNotRun, err
@@ -74,17 +79,19 @@ func (r *runCommand) once(ctx context.Context, c *cli) (status string, err error
 
 	// Do, unlike Once, tells of a record that failed.
 	result, err := dedup.Do(ctx, g, key, func(ctx context.Context) ([]byte, error) {
-		return nil, runProcess(ctx, argv, grace, c.logger())
+		return nil, p.run(ctx, argv, grace, c.logger())
 	}, opts...)
 	switch {
 	case errors.As(err, new(commandFailed)):
 		return statusFailed, err
-	case exitCode(err) == exitStopped:
+	case errors.Is(err, errStopped):
 		return statusStopped, err
 	case result.RecordErr != nil:
 		return statusUnrecorded, nil
 	case result.Ran && err == nil:
 		return statusSucceeded, nil
+	case isCutShort(err): // a program's work, which may not have succeeded
+		return statusNotRun, err
 	case err == nil, errors.Is(err, dedup.ErrNoResult), errors.As(err, new(*dedup.FinalError)): // done, perhaps by a program
 		return statusSkipped, nil
 	}

@@ -14,14 +14,14 @@ import (
 // to quit without tidying up. kill reaches dedup alone, which must pass the signal on.
 //
 // Go does not say who sent a signal. So an idle shell waits in the same group, and ends with
-// the usual status if SIGINT or SIGQUIT reaches it too. It also ends when its input does,
+// the usual status if a signal to stop reaches it too. It also ends when its input does,
 // and so never outlives dedup.
 type witness struct {
 	shell *exec.Cmd
 	input io.Closer
 }
 
-const witnessScript = `trap 'exit 130' INT; trap 'exit 131' QUIT; trap '' HUP TERM USR1 USR2; echo; read line; exit 0`
+const witnessScript = `trap 'exit 129' HUP; trap 'exit 130' INT; trap 'exit 131' QUIT; trap 'exit 143' TERM; trap '' USR1 USR2; echo; read line; exit 0`
 
 // startWitness returns nil if it fails, as where there is no shell. A nil witness sees
 // nothing, so a signal may then come twice, which is better than not at all.
@@ -49,8 +49,10 @@ func (w *witness) dismiss() syscall.Signal {
 	}
 	_ = w.input.Close()
 	_ = w.shell.Process.Signal(syscall.SIGCONT) // Ctrl+Z may have stopped it
-	if status, ok := errors.AsType[commandFailed](statusOf(w.shell.Wait())); ok && status > exitSignal {
-		return syscall.Signal(status - exitSignal)
+	_ = w.shell.Wait()                          // the status tells
+	if w.shell.ProcessState == nil {
+		return 0
 	}
-	return 0
+	status := shellStatus(w.shell.ProcessState.Sys().(syscall.WaitStatus))
+	return syscall.Signal(max(status-exitSignal, 0))
 }

@@ -17,10 +17,10 @@ import (
 
 // printSignals is a command that prints the signals that it gets, until SIGTERM. As the
 // "parent" it starts two copies of itself: a "child" in its process group, and an "outsider"
-// in another, whose signals are the parent's business, as they are with timeout(1).
+// that leads another, as timeout(1) does.
 func printSignals(role string) {
 	signals := make(chan os.Signal, 16)
-	signal.Notify(signals, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGTERM)
+	signal.Notify(signals, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGTERM)
 	start := func(role string) *os.Process {
 		child := exec.Command(os.Args[0])
 		child.Env, child.Stdout = append(os.Environ(), asSignalPrinter+"="+role), os.Stdout
@@ -60,7 +60,7 @@ func TestWitnessIsNotNamedAfterDedup(t *testing.T) {
 func TestNestedRunPassesOnEachSignalOnce(t *testing.T) {
 	t.Parallel()
 	run := []string{"run", "--key=k", "--retention=1h", "--max-run=30s", "--"}
-	p := cmdtest.Start(t, "memory://", slices.Concat(run, os.Args[:1], run, []string{"env", asSignalPrinter + "=child", os.Args[0]})...).AwaitLine()
+	p := cmdtest.Start(t, testStore, slices.Concat(run, os.Args[:1], run, []string{"env", asSignalPrinter + "=child", os.Args[0]})...).AwaitLine()
 	// Two copies of a signal often merge into one, so it takes several to be sure.
 	for _, sig := range slices.Repeat([]os.Signal{syscall.SIGINT, syscall.SIGUSR1}, 10) {
 		must(t, p.Process.Signal(sig))
@@ -69,7 +69,7 @@ func TestNestedRunPassesOnEachSignalOnce(t *testing.T) {
 		}
 	}
 	must(t, p.Process.Signal(syscall.SIGTERM))
-	if code, rest := p.Finish(); code != 0 || rest != "" {
+	if code, rest := p.Finish(); code != 130 || rest != "" {
 		t.Errorf("dedup ended with %d, after %q", code, rest)
 	}
 }
@@ -78,14 +78,19 @@ func TestNestedRunPassesOnEachSignalOnce(t *testing.T) {
 func TestCommandGetsEachInterruptOnce(t *testing.T) {
 	t.Parallel()
 	keyboard, attach := cmdtest.OpenTerminal(t)
-	p := cmdtest.StartWith(t, attach, "memory://", "run", "--key=k", "--retention=1h", "--max-run=30s", "--",
+	p := cmdtest.StartWith(t, attach, testStore, "run", "--key=k", "--retention=1h", "--max-run=30s", "--",
 		"env", asSignalPrinter+"=parent", os.Args[0]).AwaitLine().AwaitLine().AwaitLine()
-	wantBothToGet := func(after string, sig os.Signal) {
+	wantLines := func(after string, want ...string) {
 		t.Helper()
-		for range 2 {
-			if line, err := p.Out.ReadString('\n'); strings.TrimSpace(line) != sig.String() {
-				t.Fatalf("after %s, the command printed %q, %v; want %q", after, line, err, sig)
-			}
+		var got []string
+		for range want {
+			line, err := p.Out.ReadString('\n')
+			must(t, err)
+			got = append(got, strings.TrimSpace(line))
+		}
+		slices.Sort(got)
+		if !slices.Equal(got, want) {
+			t.Fatalf("after %s, the command printed %q; want %q", after, got, want)
 		}
 	}
 	press := func(key string) func() error {
@@ -105,16 +110,17 @@ func TestCommandGetsEachInterruptOnce(t *testing.T) {
 		{"kill -QUIT", kill(p.Process.Pid, syscall.SIGQUIT), syscall.SIGQUIT},
 		{`Ctrl+\`, press("\x1c"), syscall.SIGQUIT},
 		{"kill -INT of the group", kill(-p.Process.Pid, syscall.SIGINT), syscall.SIGINT},
+		{"kill -HUP of the group", kill(-p.Process.Pid, syscall.SIGHUP), syscall.SIGHUP},
 		{"a second kill -INT", kill(p.Process.Pid, syscall.SIGINT), syscall.SIGINT},
 	} {
 		must(t, step.do())
-		wantBothToGet(step.name, step.want)
+		wantLines(step.name, step.want.String(), step.want.String(), "the outsider got "+step.want.String())
 		// dedup handles signals one by one, so a copy of the last would come before this.
 		must(t, p.Process.Signal(syscall.SIGUSR1))
-		wantBothToGet(step.name+" and SIGUSR1", syscall.SIGUSR1)
+		wantLines(step.name+" and SIGUSR1", syscall.SIGUSR1.String(), syscall.SIGUSR1.String())
 	}
 	must(t, p.Process.Signal(syscall.SIGTERM))
-	if code, rest := p.Finish(); code != 0 || rest != "" {
+	if code, rest := p.Finish(); code != 130 || rest != "" {
 		t.Errorf("dedup ended with %d, after %q", code, rest)
 	}
 }

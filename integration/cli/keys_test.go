@@ -14,6 +14,7 @@ import (
 	"github.com/dedup/dedup"
 	_ "github.com/dedup/dedup/backend/redis"
 	"github.com/dedup/dedup/integration/testserver"
+	"github.com/dedup/dedup/internal/call"
 	"github.com/dedup/dedup/internal/cmdtest"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/middleware/deduphttp"
@@ -71,6 +72,32 @@ func TestInspectShowsStepsAndFinalErrors(t *testing.T) {
 	_, _ = g.Once(t.Context(), "declined", func(context.Context) error { return dedup.Final("card", io.EOF) })
 	cmdtest.Start(t, url, "inspect", "--key=declined").Want(0, "done\n  final \"card\": \"EOF\"\n", "")
 	cmdtest.StartScript(t, url, "declined", "echo ran").Want(0, "", "")
+}
+
+func TestWorkThatWasCutShortIsUnknownUntilItIsForgotten(t *testing.T) {
+	t.Parallel()
+	url := "redis://" + testserver.StartRedis(t, testserver.Options{}).Addr + "?namespace=shop"
+	_, _ = storetest.Open(t, url).Once(t.Context(), "order-42", func(ctx context.Context) error {
+		call.From(ctx).MarkInDoubt()
+		return io.EOF
+	})
+	cmdtest.Start(t, url, "inspect", "--key=order-42").Want(0, "unknown\n  its work was cut short, and may or may not have taken effect\n", "")
+	cmdtest.Start(t, url, "inspect", "--key=shop:d:O_ixV8Qjju_lrkpm7Kgcaw", "--json").Want(0, `{"status":"unknown"}`+"\n", "")
+	cmdtest.StartScript(t, url, "order-42", "echo ran").Want(70, "", "cut short")
+	cmdtest.Start(t, url, "forget", "--key=order-42").Want(0, "forgotten\n", "")
+	cmdtest.StartScript(t, url, "order-42", "echo ran").Want(0, "ran\n", "")
+}
+
+func TestAnOutcomeSealedUnderItsOwnKeyOpensOnlyWithThatKey(t *testing.T) {
+	t.Parallel()
+	url := "redis://" + testserver.StartRedis(t, testserver.Options{}).Addr + "?namespace=shop"
+	_, _ = storetest.Open(t, url).Once(t.Context(), "order-42", func(context.Context) error {
+		return dedup.Final("card", io.EOF)
+	}, dedup.CallOption(call.NewPrivate()))
+	const stored = "--key=shop:d:O_ixV8Qjju_lrkpm7Kgcaw"
+	cmdtest.Start(t, url, "inspect", "--key=order-42").Want(0, "done\n  final \"card\": \"EOF\"\n", "")
+	cmdtest.Start(t, url, "inspect", stored).Want(0, "done\n  its result or final error is encrypted\n", "")
+	cmdtest.Start(t, url, "forget", stored).Want(0, "forgotten\n", "")
 }
 
 func TestKeysAsALogPrintsThem(t *testing.T) {

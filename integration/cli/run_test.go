@@ -14,6 +14,7 @@ import (
 
 	"github.com/dedup/dedup/integration/testserver"
 	"github.com/dedup/dedup/internal/cmdtest"
+	"github.com/dedup/dedup/internal/storetest"
 )
 
 func TestRun(t *testing.T) {
@@ -58,6 +59,19 @@ func TestRun(t *testing.T) {
 			p.Want(9, "trapped\n", "")
 		}
 	})
+	t.Run("frees the key of a command that exits with 0 when it is asked to stop", func(t *testing.T) {
+		const script = "trap 'exit 0' INT TERM; echo; read line"
+		p := cmdtest.StartScript(t, url, "polite", script).AwaitLine()
+		must(t, p.Process.Signal(syscall.SIGTERM))
+		p.Want(143, "", "signal: terminated; the command was stopped")
+
+		keyboard, attach := cmdtest.OpenTerminal(t)
+		p = cmdtest.StartWith(t, attach, url, "run", "--key=polite", "--retention=1h", "--", "sh", "-c", script).AwaitLine()
+		must(t, storetest.ErrOf(keyboard.WriteString("\x03")))
+		p.Want(130, "", "signal: interrupt; the command was stopped")
+
+		cmdtest.StartScript(t, url, "polite", "echo ran").Want(0, "ran\n", "")
+	})
 	t.Run("keeps bytes that are not UTF-8", func(t *testing.T) {
 		for _, text := range []string{"caf\xe9", "caf\xe8"} {
 			cmdtest.Start(t, url, "run", "--key", text, "--retention=1h", "--", "printf", "%s", text).Want(0, text, "")
@@ -96,8 +110,8 @@ func TestRun(t *testing.T) {
 		cmdtest.Start(t, url+"/1", "inspect", "--key", "lost").Want(0, "absent\n", "")
 	})
 	if runtime.GOOS == "linux" {
-		t.Run("takes its command along when it is killed", func(t *testing.T) {
-			p := cmdtest.StartScript(t, url, "killed", "echo; exec sleep 600").AwaitLine()
+		t.Run("takes its command and the children along when it is killed", func(t *testing.T) {
+			p := cmdtest.StartScript(t, url, "killed", "timeout 200 sleep 200 & (setsid sh -c 'echo; exec sleep 200' &); exec sleep 200").AwaitLine()
 			must(t, p.Process.Kill())
 			p.Want(-1, "", "")
 		})
