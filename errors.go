@@ -22,16 +22,16 @@ var (
 	// It is not an ErrDuplicate: to drop the request now may lose the work.
 	ErrInFlight = errors.New("dedup: in flight elsewhere")
 
-	// ErrMismatch means that the key is in use with another [Fingerprint].
+	// ErrMismatch means that the key is in use with another [Fingerprint]. From an
+	// inbox, it may also mean that another request has marked a [StepKey].
 	ErrMismatch = journal.ErrMismatch
 
 	// ErrInvalidToken means that the token is unknown, expired, malformed or
 	// another subject's.
 	ErrInvalidToken = errors.New("dedup: invalid token")
 
-	// ErrNoResult means that the work is done, but its result was too large, or
-	// could not be encoded or decoded. As a [Result]'s RecordErr, it may also mean
-	// that duplicates get a replay that differs from the result.
+	// ErrNoResult means that the work is done, but its result was too large,
+	// could not be encoded or decoded, or would not replay as an equal value.
 	ErrNoResult = codec.ErrNoResult
 
 	// ErrEncrypted means that none of the keys from [WithEncryption] opens the result or final error of a call or

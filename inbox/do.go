@@ -34,6 +34,9 @@ func Do[T, Tx any](ctx context.Context, in *Inbox[Tx], key string, fn func(conte
 	if fn == nil {
 		return r, fmt.Errorf("%w: the function is nil", dedup.ErrInvalid)
 	}
+	if err := codec.CheckType[T](codec.JSON{}); err != nil {
+		return r, fmt.Errorf("%w: %w", dedup.ErrInvalid, err)
+	}
 	var earlier stored
 	r.Ran, err = in.transact(ctx, key, work[Tx]{
 		mark: mark{ofDo: true, fingerprints: fingerprints{own: settings.Fingerprint}},

@@ -122,6 +122,22 @@ func (s shop[Tx]) testDo(t *testing.T) {
 		}
 		s.wantOrders(t, 1)
 	})
+	t.Run("a replay is equal or an error", func(t *testing.T) {
+		type unkept struct{ cents int }
+		r, err := inbox.Do(ctx, s.Inbox, "lossy", orderFor(s, unkept{5}, nil))
+		if wantError(t, err, dedup.ErrInvalid, "keeps no field"); r.Ran {
+			t.Error("the work ran")
+		}
+		type halfKept struct{ ID, cents int }
+		wantError(t, errOf(inbox.Do(ctx, s.Inbox, "lossy", orderFor(s, halfKept{1, 5}, nil))), dedup.ErrInvalid, "result.cents")
+
+		type old struct{ Amount int64 }
+		type renamed struct{ Cents int64 }
+		must(t, errOf(inbox.Do(ctx, s.Inbox, "renamed", func(context.Context, Tx) (old, error) { return old{1<<53 + 1}, nil })))
+		wantError(t, errOf(inbox.Do(ctx, s.Inbox, "renamed", orderFor(s, renamed{}, nil))), dedup.ErrNoResult, "result.Cents")
+		wantError(t, errOf(inbox.Peek[renamed](ctx, s.Inbox, "renamed")), dedup.ErrNoResult, "result.Cents")
+		wantError(t, errOf(inbox.Peek[any](ctx, s.Inbox, "renamed")), dedup.ErrNoResult, "float64")
+	})
 	t.Run("what cannot be replayed rolls back", func(t *testing.T) {
 		declined := dedup.Final("declined", errors.New("no funds"))
 		wantError(t, errOf(inbox.Do(ctx, s.Inbox, "bad", orderFor(s, 1, declined))), declined, "")
