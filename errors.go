@@ -39,7 +39,7 @@ var (
 	ErrEncrypted = seal.ErrEncrypted
 
 	// ErrLeaseLost means that the key is no longer yours, or not known to be.
-	// It is also the [context.Cause] of work that the Guard cancels.
+	// It is also the [context.Cause] of work that the Guard cancels, as after an hour.
 	ErrLeaseLost = lease.ErrLost
 
 	// ErrUnavailable means that the store failed or is overloaded, and the work

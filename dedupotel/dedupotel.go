@@ -37,7 +37,7 @@ type Options struct {
 // dedup.leases.lost, dedup.results.unrecorded and dedup.requests.failed_open.
 //
 // error.type is the outcome, if that is failed, unrecorded, no_result, lease_lost,
-// unavailable, invalid or error. Those spans have the status Error, and no others do.
+// overdue, unavailable, invalid or error. Those spans have the status Error, and no others do.
 func NewObserver(opts Options) (dedup.Observer, error) {
 	meter := cmp.Or(opts.MeterProvider, otel.GetMeterProvider()).Meter(scope)
 	o := &observer{tracer: cmp.Or(opts.TracerProvider, otel.GetTracerProvider()).Tracer(scope)}
@@ -46,7 +46,7 @@ func NewObserver(opts Options) (dedup.Observer, error) {
 		metric.WithDescription("The time of a call; for do, with waiting and the work itself"),
 		metric.WithExplicitBucketBoundaries(.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 60))
 	o.lost, errs[1] = meter.Int64Counter("dedup.leases.lost", metric.WithUnit("{lease}"),
-		metric.WithDescription("Running work that was cancelled, and may run twice"))
+		metric.WithDescription("Running work that was cancelled, because it lost its lease or was overdue"))
 	o.unrecorded, errs[2] = meter.Int64Counter("dedup.results.unrecorded", metric.WithUnit("{result}"),
 		metric.WithDescription("Work that succeeded, and whose result is not known to be stored"))
 	o.failedOpen, errs[3] = meter.Int64Counter("dedup.requests.failed_open", metric.WithUnit("{request}"),
@@ -120,7 +120,7 @@ func (o *observer) observe(ctx context.Context, e dedup.Event) {
 func isTrouble(outcome dedup.Outcome) bool {
 	switch outcome {
 	case dedup.OutcomeFailed, dedup.OutcomeUnrecorded, dedup.OutcomeNoResult, dedup.OutcomeLeaseLost,
-		dedup.OutcomeUnavailable, dedup.OutcomeInvalid, dedup.OutcomeError:
+		dedup.OutcomeOverdue, dedup.OutcomeUnavailable, dedup.OutcomeInvalid, dedup.OutcomeError:
 		return true
 	}
 	return false
