@@ -24,6 +24,7 @@ const crossOriginScript = `(async api => {
 	await Promise.all(both);
 	const {token} = await (await fetch(api + "/token")).json();
 	return [refused.headers.get("Dedup-Refusal"), refused.headers.get("Retry-After"), (await pay()).headers.get("Idempotent-Replayed"),
+		(await post("/fail", {"Idempotency-Key": "f"})).headers.get("Dedup-Ran"),
 		(await post("/order", {"Dedup-Token": token})).headers.has("Dedup-Token")].map(String).join(" ");
 })("API").catch(e => e.name).then(text => { window.outcome = text }); window.outcome = ""`
 
@@ -33,8 +34,8 @@ func (v *visit) crossOrigin() {
 	must(v, err)
 	documented := regexp.MustCompile(`(?m)^(Access-Control-\S+): (.*)$`).FindAllStringSubmatch(string(docs), -1)
 	for without, want := range map[string]string{
-		"":                              "urn:dedup:in-flight 1 true true$",
-		"Access-Control-Expose-Headers": "null null null false$",
+		"":                              "urn:dedup:in-flight 1 true true true$",
+		"Access-Control-Expose-Headers": "null null null null false$",
 		"Access-Control-Allow-Headers":  "TypeError$",
 	} {
 		g, mux, finish := storetest.Open(v, "memory://"), http.NewServeMux(), make(chan struct{})
@@ -44,6 +45,9 @@ func (v *visit) crossOrigin() {
 			case <-finish:
 			case <-v.Context().Done():
 			}
+		})))
+		mux.Handle("POST /fail", deduphttp.Idempotency(g, deduphttp.Everyone)(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.WriteHeader(http.StatusBadGateway)
 		})))
 		mux.HandleFunc("GET /finish", func(http.ResponseWriter, *http.Request) { close(finish) })
 		mux.HandleFunc("GET /token", form.IssueToken)

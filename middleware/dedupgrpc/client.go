@@ -3,7 +3,9 @@ package dedupgrpc
 import (
 	"context"
 	"crypto/rand"
+	"math"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -22,9 +24,12 @@ import (
 // or each of its tries gets a new one.
 //
 // It gives each call a random key, unless that has one. It makes the call again, with the same key, after Unavailable, which is also
-// the code of a lost connection, and after the Aborted of a call that is still in flight. It obeys a RetryInfo, and never
-// retries a status that is a replay. When the time of [RetryFor] or of the context would be over before the next try,
-// it returns the last one's error. The call may then have taken effect.
+// the code of a lost connection, and after the Aborted of a call that is still in flight. It obeys a RetryInfo and the trailer
+// "grpc-retry-pushback-ms". It never retries a replay, nor a failure of which the server says that its handler ran, unless the
+// method is [Resumable].
+//
+// Each target has a budget of retries, so that an outage does not multiply its load. When the budget is spent, or the time of
+// [RetryFor] or of the context would be over before the next try, it returns the last one's error. The call may then have taken effect.
 //
 // Health checks, and methods whose idempotency_level is NO_SIDE_EFFECTS, pass through.
 func UnaryClientInterceptor(opts ...ClientOption) grpc.UnaryClientInterceptor {
@@ -32,6 +37,7 @@ func UnaryClientInterceptor(opts ...ClientOption) grpc.UnaryClientInterceptor {
 	for _, opt := range opts {
 		opt(c)
 	}
+	c.policy = retry.NewPolicy(c.retryFor)
 	return c.intercept
 }
 
@@ -44,7 +50,10 @@ func RetryFor(d time.Duration) ClientOption {
 	return func(c *client) { c.retryFor = d }
 }
 
-type client struct{ retryFor time.Duration }
+type client struct {
+	retryFor time.Duration
+	policy   *retry.Policy
+}
 
 func (c *client) intercept(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	if !mayHaveEffects(method) {
@@ -53,37 +62,68 @@ func (c *client) intercept(ctx context.Context, method string, req, reply any, c
 	if sent, _ := metadata.FromOutgoingContext(ctx); strings.TrimSpace(strings.Join(sent.Get(keyMetadata), "")) == "" {
 		ctx = metadata.AppendToOutgoingContext(ctx, keyMetadata, rand.Text())
 	}
-	for pace := retry.Start(c.retryFor); ; {
-		// A replay's header would not do: it also comes before a connection that is then lost.
-		var trailer metadata.MD
-		err := invoke(ctx, method, req, reply, conn, append(slices.Clip(opts), grpc.Trailer(&trailer))...)
-		delay, mayPass := invitesRetry(status.Convert(err), trailer)
-		if !mayPass {
-			return err
+	var target string
+	if conn != nil { // a test of the caller's may have none
+		target = conn.Target()
+	}
+	call := c.policy.Start(target)
+	for {
+		var header, trailer metadata.MD
+		err := invoke(ctx, method, req, reply, conn, append(slices.Clip(opts), grpc.Header(&header), grpc.Trailer(&trailer))...)
+		outcome, delay := outcomeOfTry(status.Convert(err), header, trailer)
+		isDue, ctxErr := call.AwaitRetry(ctx, outcome, delay)
+		if ctxErr != nil {
+			return status.FromContextError(ctxErr).Err()
 		}
-		pause, hasTime := pace.Next(ctx, delay)
-		if !hasTime {
+		if !isDue {
 			return err
-		}
-		if err := retry.Sleep(ctx, pause); err != nil {
-			return status.FromContextError(err).Err()
 		}
 	}
 }
 
-// invitesRetry also returns the delay that the server has asked for.
-func invitesRetry(s *status.Status, trailer metadata.MD) (delay time.Duration, invites bool) {
-	if retry.WouldRunAgain(trailer.Get(ran.Trailer)) {
-		return 0, false
+// outcomeOfTry also returns the delay that the server has asked for.
+func outcomeOfTry(s *status.Status, header, trailer metadata.MD) (outcome retry.Outcome, delay time.Duration) {
+	// A replay's header would not do: it also comes before a connection that is then lost.
+	isReplay := len(trailer.Get(replayedMetadata)) > 0
+	delay, allowsRetry := pushbackOf(trailer)
+	if isReplay || !allowsRetry || retry.WouldRunAgain(trailer.Get(ran.Trailer)) {
+		return retry.Final, 0
 	}
-	invites = s.Code() == codes.Unavailable
+
+	isInFlight := false
 	for _, detail := range s.Details() {
 		switch detail := detail.(type) {
 		case *errdetails.RetryInfo:
-			delay = detail.GetRetryDelay().AsDuration()
+			delay = max(delay, detail.GetRetryDelay().AsDuration())
 		case *errdetails.ErrorInfo:
-			invites = invites || s.Code() == codes.Aborted && detail.GetDomain() == refusalDomain && detail.GetReason() == reasonInFlight
+			isInFlight = isInFlight || detail.GetDomain() == refusalDomain && detail.GetReason() == reasonInFlight
 		}
 	}
-	return delay, invites && len(trailer.Get(replayedMetadata)) == 0
+	// Each answer of a server has a content-type in one of the two. Without any, grpc-go has made the status itself.
+	isFromServer := len(header) > 0 || len(trailer) > 0
+	switch {
+	case s.Code() == codes.Aborted && isInFlight:
+		return retry.InFlight, delay
+	case s.Code() != codes.Unavailable:
+		return retry.Final, 0
+	case isFromServer:
+		return retry.Unavailable, delay
+	case strings.Contains(s.Message(), "tls: failed to verify certificate"):
+		// No retry would mend that, and grpc-go keeps only the text of the error.
+		return retry.Final, 0
+	}
+	return retry.Disconnected, delay
+}
+
+// pushbackOf reads the trailer as grpc-go does: anything but one number that is not negative forbids a retry.
+func pushbackOf(trailer metadata.MD) (delay time.Duration, allowsRetry bool) {
+	values := trailer.Get("grpc-retry-pushback-ms")
+	if len(values) == 0 {
+		return 0, true
+	}
+	milliseconds, err := strconv.Atoi(values[0])
+	if err != nil || milliseconds < 0 || len(values) > 1 {
+		return 0, false
+	}
+	return time.Duration(min(milliseconds, math.MaxInt32)) * time.Millisecond, true
 }

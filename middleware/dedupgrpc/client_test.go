@@ -2,24 +2,30 @@ package dedupgrpc_test
 
 import (
 	"context"
+	"crypto/x509"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
 	"net"
+	"net/http/httptest"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/grpc/test/bufconn"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testnet"
@@ -102,6 +108,50 @@ func TestWhatTheClientRetries(t *testing.T) {
 		if got, times := playFirst(t, test.first); got != test.want || times[len(times)-1] > time.Second {
 			t.Errorf("after %s: %v, with tries at %v, want %v", name, got, times, test.want)
 		}
+	}
+}
+
+func TestTheClientHeedsAPushback(t *testing.T) {
+	const pushback = "grpc-retry-pushback-ms"
+	slow, err := status.New(codes.Unavailable, "down").WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(3 * time.Second)})
+	must(t, err)
+	for name, test := range map[string]struct {
+		first   answer
+		retries []time.Duration
+	}{
+		"a wait":                {answer{errDown, []string{pushback, "2500"}}, []time.Duration{2500 * time.Millisecond}},
+		"a longer RetryInfo":    {answer{slow.Err(), []string{pushback, "2500"}}, []time.Duration{3 * time.Second}},
+		"a shorter RetryInfo":   {answer{slow.Err(), []string{pushback, "4000"}}, []time.Duration{4 * time.Second}},
+		"a negative one":        {answer{errDown, []string{pushback, "-1"}}, nil},
+		"one that is no number": {answer{errDown, []string{pushback, "soon"}}, nil},
+		"two":                   {answer{errDown, []string{pushback, "1", pushback, "1"}}, nil},
+		"one that overflows":    {answer{errDown, []string{pushback, "9223372036854775807"}}, nil},
+		"one with Internal":     {answer{status.Error(codes.Internal, "broken"), []string{pushback, "1"}}, nil},
+	} {
+		if _, times := playFirst(t, test.first); !slices.Equal(times[1:], test.retries) {
+			t.Errorf("after %s, the tries came at %v", name, times)
+		}
+	}
+}
+
+func TestTheClientDoesNotRetryAnUntrustedCertificate(t *testing.T) {
+	server := httptest.NewUnstartedServer(nil)
+	server.Config.ErrorLog = slog.NewLogLogger(slog.DiscardHandler, slog.LevelError)
+	server.EnableHTTP2 = true
+	server.StartTLS()
+	defer server.Close()
+	tries := 0
+	count := func(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		tries++
+		return invoke(ctx, method, req, reply, conn, opts...)
+	}
+	conn, err := grpc.NewClient("passthrough:///"+server.Listener.Addr().String(), grpc.WithTransportCredentials(credentials.NewClientTLSFromCert(x509.NewCertPool(), "")),
+		grpc.WithChainUnaryInterceptor(dedupgrpc.UnaryClientInterceptor(dedupgrpc.RetryFor(3*time.Second)), count))
+	must(t, err)
+	defer conn.Close()
+	_, err = pb.NewTestServiceClient(conn).EmptyCall(t.Context(), &pb.Empty{})
+	if status.Code(err) != codes.Unavailable || tries != 1 {
+		t.Errorf("after %d tries: %v", tries, err)
 	}
 }
 

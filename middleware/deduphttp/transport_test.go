@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -172,15 +173,78 @@ func TestWhichRequestsGetAKeyAndRetries(t *testing.T) {
 		tries, chars int
 	}{
 		"a GET":                   {func(r *http.Request) { r.Method = "" }, 1, 0},
-		"a body with no way back": {func(r *http.Request) { r.GetBody = nil }, 1, 26},
-		"a body that is gone":     {func(r *http.Request) { r.GetBody = func() (io.ReadCloser, error) { return nil, io.EOF } }, 1, 26},
-		"no body":                 {func(r *http.Request) { r.Method, r.Header, r.Body, r.GetBody = "DELETE", nil, http.NoBody, nil }, 2, 26},
+		"a body with no way back": {func(r *http.Request) { r.GetBody = nil }, 1, 28},
+		"a body that is gone":     {func(r *http.Request) { r.GetBody = func() (io.ReadCloser, error) { return nil, io.EOF } }, 1, 28},
+		"no body":                 {func(r *http.Request) { r.Method, r.Header, r.Body, r.GetBody = "DELETE", nil, http.NoBody, nil }, 2, 28},
 		"its own key":             {func(r *http.Request) { r.Header.Set("Idempotency-Key", "own") }, 2, 3},
 		"one in lower case":       {func(r *http.Request) { r.Header["idempotency-key"] = []string{"own"} }, 2, 0},
-		"an empty one":            {func(r *http.Request) { r.Header.Set("Idempotency-Key", " ") }, 2, 26},
+		"an empty one":            {func(r *http.Request) { r.Header.Set("Idempotency-Key", " ") }, 2, 28},
 	} {
 		if s, _ := play(t, set(test.change), replying(503), replying(201)); len(s.keys) != test.tries || len(s.keys[0]) != test.chars {
 			t.Errorf("with %s, the tries have the keys %q", name, s.keys)
+		}
+	}
+}
+
+func TestTransportQuotesOnlyItsOwnKeys(t *testing.T) {
+	s, _ := play(t, nil, replying(201))
+	if !regexp.MustCompile(`^"[A-Z2-7]{26}"$`).MatchString(s.keys[0]) {
+		t.Errorf("it made the key %s", s.keys[0])
+	}
+	for _, own := range []string{`bare`, `"quoted"`} {
+		s, _ := play(t, func(r *http.Request) *http.Request { r.Header.Set("Idempotency-Key", own); return r }, replying(201))
+		if s.keys[0] != own {
+			t.Errorf("the key %s went as %s", own, s.keys[0])
+		}
+	}
+}
+
+func TestTransportHeedsTheServer(t *testing.T) {
+	const (
+		never   = time.Duration(-1)
+		ownPace = 0 // the first pause, which is under 0.1 s
+		after   = "Retry-After"
+		should  = "Stripe-Should-Retry"
+	)
+	for name, test := range map[string]struct {
+		first answer
+		retry time.Duration
+	}{
+		"a fraction":                   {replying(503, after, "1.5"), 1500 * time.Millisecond},
+		"a negative wait":              {replying(503, after, "-5"), ownPace},
+		"a wait that is no number":     {replying(503, after, "NaN"), ownPace},
+		"a clock that is ahead":        {replying(503, after, "Sat, 01 Jan 2000 01:00:07 GMT", "Date", "Sat, 01 Jan 2000 01:00:00 GMT"), 7 * time.Second},
+		"a clock that is behind":       {replying(503, after, "Fri, 31 Dec 1999 23:00:07 GMT", "Date", "Fri, 31 Dec 1999 23:00:00 GMT"), 7 * time.Second},
+		"a Date that is none":          {replying(503, after, "Sat, 01 Jan 2000 00:00:07 GMT", "Date", "today"), 7 * time.Second},
+		"a wait whose body breaks off": {breakingOff(replying(503, after, "7")), 7 * time.Second},
+		"another server's 409":         {replying(409, after, "2"), 2 * time.Second},
+		"Stripe's 409":                 {replying(409, should, "true"), ownPace},
+		"Stripe's 429":                 {replying(429, should, "true"), ownPace},
+		"a success":                    {replying(200, should, "true"), never},
+		"a replayed 409":               {replying(409, after, "2", "Idempotent-Replayed", "true"), never},
+		"a lock's 409":                 {replying(409, after, "2", "Dedup-Refusal", "urn:dedup:duplicate"), never},
+		"a handler that ran":           {replying(409, should, "true", "Dedup-Ran", "true"), never},
+		"Stripe's no to a 503":         {replying(503, should, "false"), never},
+		"Stripe's no to a 409":         {replying(409, should, "false", after, "2"), never},
+		"a no whose body breaks off":   {breakingOff(replying(503, should, "false")), never},
+		"a success that breaks off":    {breakingOff(replying(200, should, "false")), ownPace},
+	} {
+		s, _ := play(t, nil, test.first, replying(201))
+		got := never
+		if len(s.times) > 1 {
+			got = s.times[1].Truncate(100 * time.Millisecond)
+		}
+		if got != test.retry {
+			t.Errorf("after %s, the tries came at %v", name, s.times)
+		}
+	}
+}
+
+func TestAWrongContentLengthIsNotRetried(t *testing.T) {
+	for length, tries := range map[int64]int{7: 1, 8: 2, 9: 1, -1: 2} {
+		s, _ := play(t, func(r *http.Request) *http.Request { r.ContentLength = length; return r }, failing(io.ErrUnexpectedEOF), replying(201))
+		if len(s.keys) != tries {
+			t.Errorf("8 bytes with a ContentLength of %d got %d tries, want %d", length, len(s.keys), tries)
 		}
 	}
 }

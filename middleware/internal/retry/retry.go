@@ -1,4 +1,5 @@
-// Package retry paces the tries of the HTTP and gRPC clients.
+// Package retry decides when the HTTP and gRPC clients make another try. A client says how each try ended. This package
+// paces the tries of one call, and keeps the retries of all calls to one host within a budget.
 package retry
 
 import (
@@ -15,33 +16,119 @@ const (
 	maxPause   = 5 * time.Second
 )
 
-// A Pace belongs to the tries of one call.
-type Pace struct {
-	until time.Time
-	pause time.Duration
+// An Outcome is how one try ended.
+type Outcome int
+
+const (
+	// Final means that the result goes to the caller, whether it is a success or not.
+	Final Outcome = iota
+	// InFlight means that the server works, and that an earlier try still holds the key.
+	InFlight
+	// Unavailable means that the server has said that it cannot serve the call now, or was too slow to say anything.
+	Unavailable
+	// Disconnected means that the connection could not be made, or was lost.
+	Disconnected
+)
+
+// A Policy belongs to one client, and is safe for concurrent use.
+type Policy struct {
+	limit   time.Duration
+	budgets *budgets
 }
 
-// Start returns the pace of a call whose tries may begin for so long from now.
-func Start(limit time.Duration) *Pace { return &Pace{time.Now().Add(limit), firstPause} }
+// NewPolicy returns a policy under which a retry may begin for so long after the first try of its call.
+func NewPolicy(limit time.Duration) *Policy {
+	return &Policy{limit: limit, budgets: newBudgets(limit)}
+}
 
-// Next returns the pause before the next try, which is at least what the server has asked for.
-// It reports false if that try would come after the limit or the end of ctx.
-func (p *Pace) Next(ctx context.Context, asked time.Duration) (pause time.Duration, hasTime bool) {
-	// The random part keeps the clients that one fault has hit from coming back together.
-	pause = max(p.pause/2+rand.N(p.pause/2), asked)
-	p.pause = min(2*p.pause, maxPause)
-	if deadline, has := ctx.Deadline(); has && deadline.Before(p.until) {
-		p.until = deadline
+// A Call is the tries of one request.
+type Call struct {
+	budgets *budgets
+	host    string
+	until   time.Time
+	pause   time.Duration // the next pause is between half of this and all of it
+
+	isRetry     bool // the current try is not the first
+	isBudgeted  bool // the budget admitted the current try, which therefore costs something if it fails
+	disconnects int  // how many of the budgeted tries were Disconnected
+}
+
+// Start begins a call to host, whose first try is always allowed.
+func (p *Policy) Start(host string) Call {
+	return Call{budgets: p.budgets, host: host, until: time.Now().Add(p.limit), pause: firstPause}
+}
+
+// AwaitRetry takes the outcome of each try, and the delay that the server has asked for. It returns true when it is time for
+// the next try, and false if there will be none. Its error is that of ctx, if that ended during a pause.
+func (c *Call) AwaitRetry(ctx context.Context, outcome Outcome, asked time.Duration) (bool, error) {
+	// A try that its own caller has ended says nothing about the host.
+	if ctx.Err() != nil {
+		c.giveUp()
+		return false, nil
 	}
-	return pause, ctx.Err() == nil && pause < time.Until(p.until)
+	c.record(outcome)
+	if outcome == Final {
+		return false, nil
+	}
+
+	// To wait for a call in flight is free. It runs no handler, and the call has no other way to its answer.
+	c.isRetry = true
+	c.isBudgeted = outcome != InFlight
+	isDue, err := c.wait(ctx, asked)
+	if !isDue {
+		c.giveUp()
+	}
+	return isDue, err
 }
 
-// Sleep returns the error of ctx if that ends first.
-func Sleep(ctx context.Context, pause time.Duration) error {
-	select {
-	case <-time.After(pause):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+func (c *Call) record(outcome Outcome) {
+	c.budgets.record(c.host, outcome, !c.isRetry)
+	if !c.isBudgeted {
+		return
+	}
+	switch outcome {
+	case Unavailable:
+		c.budgets.charge(c.host, 1)
+	case Disconnected:
+		c.disconnects++
+	case Final, InFlight:
+	}
+}
+
+// giveUp charges for the retries that were disconnected. They are free for a call that gets its answer in the end: a bad
+// network needs many of them, and unlike an overloaded server it gets no worse by them.
+func (c *Call) giveUp() {
+	c.budgets.charge(c.host, c.disconnects)
+}
+
+// wait pauses until the call may make its next try. It reports false if the time or the budget is over before that.
+func (c *Call) wait(ctx context.Context, asked time.Duration) (isDue bool, err error) {
+	if deadline, has := ctx.Deadline(); has && deadline.Before(c.until) {
+		c.until = deadline
+	}
+	for {
+		if c.isBudgeted && c.budgets.isSpent(c.host, c.disconnects) {
+			return false, nil
+		}
+		// The random part keeps the clients that one fault has hit from coming back together.
+		pause := max(c.pause/2+rand.N(c.pause/2), asked)
+		if pause >= time.Until(c.until) {
+			return false, nil
+		}
+		c.pause = min(2*c.pause, maxPause)
+		asked = 0
+
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return false, ctx.Err()
+		}
+		if !c.isBudgeted {
+			return true, nil
+		}
+		isAdmitted := c.budgets.admit(c.host, c.disconnects)
+		if isAdmitted {
+			return true, nil
+		}
 	}
 }

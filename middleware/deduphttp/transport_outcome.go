@@ -1,0 +1,108 @@
+package deduphttp
+
+import (
+	"compress/flate"
+	"compress/gzip"
+	"errors"
+	"io"
+	"math"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/dedup/dedup/middleware/internal/ran"
+	"github.com/dedup/dedup/middleware/internal/retry"
+)
+
+// shouldRetryHeader is how Stripe, and servers that follow it, say whether a failure is worth another try.
+const shouldRetryHeader = "Stripe-Should-Retry"
+
+// forbidsRetry reports whether the server has said that the request must not be sent again.
+func forbidsRetry(resp *http.Response) bool {
+	// On a success, Stripe's "false" only means that no retry is needed. One whose body breaks off still needs it.
+	isDeclined := resp.StatusCode >= http.StatusBadRequest && resp.Header.Get(shouldRetryHeader) == "false"
+	return isDeclined || retry.WouldRunAgain(resp.Header.Values(ran.Header))
+}
+
+// outcomeOfResponse judges by the status and the headers.
+func outcomeOfResponse(resp *http.Response) retry.Outcome {
+	if resp.StatusCode < http.StatusBadRequest || resp.Header.Get(replayedHeader) == "true" {
+		return retry.Final
+	}
+	isInvited := resp.Header.Get(shouldRetryHeader) == "true"
+	switch resp.StatusCode {
+	case http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+		return retry.Unavailable
+	case http.StatusConflict:
+		// Our own refusals say what they are. The 409 of a Lock is final, since a retry after its window would run.
+		refusal := ProblemType(resp.Header.Get(refusalHeader))
+		isAnothersInFlight := refusal == "" && (isInvited || resp.Header.Get("Retry-After") != "")
+		if refusal == ProblemInFlight || isAnothersInFlight {
+			return retry.InFlight
+		}
+		return retry.Final
+	}
+	if isInvited {
+		return retry.Unavailable
+	}
+	return retry.Final
+}
+
+// outcomeOfError is Final for the caller's own mistakes, such as a wrong URL or an untrusted certificate.
+func outcomeOfError(err error, wasConnected bool) retry.Outcome {
+	if isLasting(err) {
+		return retry.Final
+	}
+	if fault, ok := errors.AsType[net.Error](err); ok && fault.Timeout() {
+		return retry.Unavailable
+	}
+	// HTTP/2 has no types for the errors of a lost connection, so nearly any error after a connection counts as one.
+	if wasConnected || errors.As(err, new(*net.OpError)) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return retry.Disconnected
+	}
+	return retry.Final
+}
+
+// isLasting is for errors that look like those of a lost connection, and that no retry would mend.
+func isLasting(err error) bool {
+	if lookup, ok := errors.AsType[*net.DNSError](err); ok {
+		return lookup.IsNotFound
+	}
+	op, ok := errors.AsType[*net.OpError](err)
+	isTLSAlert := ok && op.Op == "remote error"
+	return isTLSAlert || errors.As(err, new(*net.AddrError)) ||
+		errors.Is(err, gzip.ErrHeader) || errors.Is(err, gzip.ErrChecksum) || errors.As(err, new(flate.CorruptInputError))
+}
+
+// hasWrongLength measures a copy of the body. The errors of net/http do not tell a wrong ContentLength from a lost connection.
+func hasWrongLength(r *http.Request) bool {
+	if r.ContentLength <= 0 || r.GetBody == nil {
+		return false
+	}
+	body, err := r.GetBody()
+	if err != nil {
+		return false
+	}
+	defer body.Close()
+	length, err := io.Copy(io.Discard, io.LimitReader(body, r.ContentLength+1))
+	return err == nil && length != r.ContentLength
+}
+
+// retryAfterOf returns no delay for a response that does not say.
+func retryAfterOf(header http.Header) time.Duration {
+	text := strings.TrimSpace(header.Get("Retry-After"))
+	if at, err := http.ParseTime(text); err == nil {
+		// The date is by the server's clock, which may differ from ours.
+		if sent, err := http.ParseTime(header.Get("Date")); err == nil {
+			return at.Sub(sent)
+		}
+		return time.Until(at)
+	}
+	seconds, _ := strconv.ParseFloat(text, 64) // 0 for what is no number, and infinity for one that is too large
+	if seconds < 0 || math.IsNaN(seconds) {
+		return 0
+	}
+	return time.Duration(min(seconds, math.MaxInt32) * float64(time.Second))
+}
