@@ -25,7 +25,8 @@ import (
 //     nothing, the step has lost or is outdated, and the new store counts.
 //  2. A state in the new store that has a mark in the previous one was carried over from there.
 //     Whatever the previous store has instead, also nothing, is later and counts, unless 1 applies.
-//  3. Before a key's first step, the new store gets a blank for that step to follow, as 1 requires.
+//  3. So that 1 drops no step which has merely not been carried over yet, the state that a step follows
+//     is first made to outlast it in the new store. A key's first step gets a blank to follow.
 type movingStep struct {
 	*step // its standing value is the new store's
 	// old is the previous store's value. It is always read after standing, so it is never the older of the two.
@@ -140,9 +141,9 @@ func (s *movingStep) confirmNewStore(ctx context.Context) (isSettled bool, err e
 func (s *movingStep) follow(ctx context.Context, r record.State) error {
 	judged := s.standing
 	if judged == nil {
-		return s.writeNewStore(ctx, replacing(s.key, nil, record.Blank(), s.retention)) // rule 3
+		judged = record.Blank()
 	}
-	if err := s.renewCopy(ctx, r); err != nil {
+	if err := s.prolong(ctx, r); err != nil {
 		return err
 	}
 	if !bytes.Equal(s.standing, judged) {
@@ -159,17 +160,25 @@ func (s *movingStep) follow(ctx context.Context, r record.State) error {
 	return err
 }
 
-// renewCopy is for a state that was written to the previous store alone. Its copy may expire sooner
-// than it does, and by rule 1 would then take the step that follows it along.
-func (s *movingStep) renewCopy(ctx context.Context, r record.State) error {
-	if r.Steps == 0 || !bytes.Equal(s.old, s.standing) {
+// prolong makes r, which this step follows, outlast the step in the new store (rule 3).
+func (s *movingStep) prolong(ctx context.Context, r record.State) error {
+	if r.Steps == 0 {
+		return s.writeNewStore(ctx, replacing(s.key, s.standing, record.Blank(), s.retention+headStart))
+	}
+	// Only a process with the new store alone gets it ahead. Then none has the previous store
+	// alone, so nobody learns of the step before it is carried over.
+	if !bytes.Equal(s.old, s.standing) {
 		return nil
 	}
-	_, isOfTheMove, err := s.readMark(ctx, s.current, r)
-	if err != nil || isOfTheMove {
+	// The step may fail, and so r must not get less than its own retention.
+	retention, isKnown, err := s.readMark(ctx, s.current, r)
+	if err != nil {
 		return err
 	}
-	return s.carryOver(ctx, r, s.copyRetention)
+	if !isKnown {
+		retention = s.copyRetention
+	}
+	return s.carryOver(ctx, r, max(retention, s.retention)+headStart)
 }
 
 // carryOver copies the previous store's value, which is r, to the new store.
@@ -219,8 +228,8 @@ func (s *movingStep) readMark(ctx context.Context, store *lease.Client, r record
 	return mark.Retention, err == nil, err
 }
 
-// markHeadStart is how long after its mark a state may reach the other store, and still expire first.
-const markHeadStart = 10 * time.Minute
+// headStart is how long after a record that must outlast it a state may be written, and still expire first.
+const headStart = 10 * time.Minute
 
 // writeMark makes a step's mark outlast a state that is written next, for retention. It never shortens a mark.
 func (s *movingStep) writeMark(ctx context.Context, store *lease.Client, id record.StepID, retention time.Duration) error {
@@ -228,7 +237,7 @@ func (s *movingStep) writeMark(ctx context.Context, store *lease.Client, id reco
 	var seen []byte
 	for {
 		// The margin is for the two stores' clocks, which may run at different rates.
-		ttl := ours.Retention + lease.Margin(ours.Retention) + markHeadStart
+		ttl := ours.Retention + lease.Margin(ours.Retention) + headStart
 		value, err := send(ctx, store, replacing(s.markKey(id), seen, ours.Encode(), ttl))
 		if err != nil {
 			return err

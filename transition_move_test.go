@@ -1,6 +1,7 @@
 package dedup_test
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"testing"
@@ -21,10 +22,10 @@ func (m *move) wantStateIn(g *dedup.Guard, want string) {
 	}
 }
 
-// toSwapsOfStates gives f to the calls that replace a state, and to no others.
-func toSwapsOfStates(f fate) func(storeCall) fate {
+// toWritesOfState gives f to the calls that write state, and to no others.
+func toWritesOfState(state string, f fate) func(storeCall) fate {
 	return func(c storeCall) fate {
-		if c.method == "Swap" && strings.Contains(c.key, ":s:") {
+		if strings.Contains(c.key, ":s:") && strings.HasSuffix(string(c.value), state) {
 			return f
 		}
 		return fate{}
@@ -46,7 +47,7 @@ func TestAStepThatHasExpiredInOneStoreIsNotWonAgainInTheOther(t *testing.T) {
 
 func TestAStepWhoseCallerGotNoAnswerDoesNotOutliveItsSuccessor(t *testing.T) {
 	onEitherStore(t, func(m *move, _ *network, there, _ *dedup.Guard) {
-		m.net.set(toSwapsOfStates(fate{cut: true}))
+		m.net.set(toWritesOfState("new", fate{cut: true}))
 		m.want(m.g.Transition(m.ctx, "k", "", "new"), dedup.ErrUnknownOutcome)
 		m.net.always(fate{})
 		must(m, there.Transition(m.ctx, "k", "new", "paid", anHour))
@@ -58,7 +59,7 @@ func TestAStepWhoseCallerGotNoAnswerDoesNotOutliveItsSuccessor(t *testing.T) {
 func TestAStepThatLostInTheNewStoreDoesNotOutliveTheWinner(t *testing.T) {
 	inMove(t, func(m *move) {
 		must(m, m.g.Transition(m.ctx, "k", "", "new"))
-		m.net.set(toSwapsOfStates(fate{refused: true}))
+		m.net.set(toWritesOfState("paid", fate{refused: true}))
 		m.want(m.g.Transition(m.ctx, "k", "new", "paid"), dedup.ErrUnknownOutcome)
 		m.net.always(fate{})
 		must(m, m.rival.Transition(m.ctx, "k", "new", "cancelled", anHour))
@@ -69,7 +70,7 @@ func TestAStepThatLostInTheNewStoreDoesNotOutliveTheWinner(t *testing.T) {
 
 func TestAStepThatAnotherCallCarriesOverKeepsItsOwnRetention(t *testing.T) {
 	inMove(t, func(m *move) {
-		m.net.set(toSwapsOfStates(fate{refused: true}))
+		m.net.set(toWritesOfState("new", fate{refused: true}))
 		m.want(m.g.Transition(m.ctx, "k", "", "new", dedup.Retention(365*24*time.Hour)), dedup.ErrUnknownOutcome)
 		m.net.always(fate{})
 		m.want(m.g.Transition(m.ctx, "k", "", "new", anHour), dedup.ErrDuplicate)
@@ -93,7 +94,7 @@ func TestAStateIsNotLostWhenItsCopyExpiresDuringAStep(t *testing.T) {
 		must(m, m.first.Transition(m.ctx, "k", "", "new", dedup.Retention(365*24*time.Hour)))
 		m.wantStateIn(m.g, "new") // which copies it for 90 days
 		pass(90*24*time.Hour - time.Second)
-		m.oldNet.set(toSwapsOfStates(fate{back: time.Second}))
+		m.oldNet.set(toWritesOfState("paid", fate{back: time.Second}))
 		must(m, m.g.Transition(m.ctx, "k", "new", "paid"))
 		m.wantStateIn(m.first, "paid")
 		m.wantStateIn(m.rival, "paid")
@@ -119,5 +120,64 @@ func TestAStateOutlivesTheReplacementOfEitherStoreByAnEmptyOne(t *testing.T) {
 		must(m, m.g.Transition(m.ctx, "k", "", "new"))
 		m.wantStateIn(storetest.New(m, m.store, dedup.WithPrevious(memory.New(memory.Options{}))), "new")
 		m.wantStateIn(storetest.New(m, memory.New(memory.Options{}), dedup.WithPrevious(m.oldNet)), "new")
+	})
+}
+
+func TestAStepThatIsNotCarriedOverYetOutlivesTheStateBeforeIt(t *testing.T) {
+	inMove(t, func(m *move) {
+		must(m, m.g.Transition(m.ctx, "k", "", "new"))
+		pass(80 * 24 * time.Hour)
+		m.net.set(toWritesOfState("paid", fate{refused: true}))
+		m.want(m.g.Transition(m.ctx, "k", "new", "paid"), dedup.ErrUnknownOutcome)
+		m.net.always(fate{})
+		m.want(m.first.Transition(m.ctx, "k", "new", "paid"), dedup.ErrDuplicate) // the retry learns that it is paid
+		pass(89 * 24 * time.Hour)
+		m.wantStateIn(m.g, "paid")
+	})
+}
+
+func TestAFirstStepThatIsNotCarriedOverYetOutlivesAnEarlierAttempt(t *testing.T) {
+	inMove(t, func(m *move) {
+		m.oldNet.set(toWritesOfState("new", fate{refused: true}))
+		m.want(m.g.Transition(m.ctx, "k", "", "new"), dedup.ErrUnknownOutcome)
+		m.oldNet.always(fate{})
+		pass(80 * 24 * time.Hour)
+		m.net.set(toWritesOfState("new", fate{refused: true}))
+		m.want(m.g.Transition(m.ctx, "k", "", "new"), dedup.ErrUnknownOutcome)
+		m.net.always(fate{})
+		m.want(m.first.Transition(m.ctx, "k", "", "new"), dedup.ErrDuplicate)
+		pass(89 * 24 * time.Hour)
+		m.wantStateIn(m.g, "new")
+	})
+}
+
+func TestAStepThatFailsLeavesTheStateItsOwnRetention(t *testing.T) {
+	const year = 365 * 24 * time.Hour
+	for name, c := range map[string]struct{ ofState, ofStep time.Duration }{
+		"a shorter one": {time.Hour, year},
+		"a longer one":  {year, time.Hour},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inMove(t, func(m *move) {
+				must(m, m.g.Transition(m.ctx, "k", "", "new", dedup.Retention(c.ofState)))
+				m.oldNet.set(toWritesOfState("paid", fate{refused: true}))
+				m.want(m.g.Transition(m.ctx, "k", "new", "paid", dedup.Retention(c.ofStep)), dedup.ErrUnknownOutcome)
+				m.oldNet.always(fate{})
+				pass(c.ofState - time.Minute)
+				m.wantStateIn(m.g, "new")
+				pass(24 * time.Hour)
+				m.wantStateIn(m.g, "")
+			})
+		})
+	}
+}
+
+func TestAStepEndsThoughTheStoresAreSlowerThanItsRetention(t *testing.T) {
+	inMove(t, func(m *move) {
+		m.net.always(fate{there: time.Second})
+		m.oldNet.always(fate{there: time.Second})
+		ctx, cancel := context.WithTimeout(m.ctx, time.Minute)
+		defer cancel()
+		must(m, m.g.Transition(ctx, "k", "", "new", dedup.Retention(2*time.Second)))
 	})
 }
