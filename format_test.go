@@ -27,6 +27,18 @@ var goldenWrites = map[string]func(w *world) error{
 		_, _ = w.g.Once(w.ctx, golden.Key, takes(0, errNoFunds), golden.Body)
 		return nil
 	},
+	"cut short": func(w *world) error {
+		_, _ = w.g.Once(w.ctx, golden.Key, inDoubt(takes(0, errWork)), golden.Body, golden.Host)
+		return nil
+	},
+	"running at a host": func(w *world) error {
+		_, _ = w.g.Once(w.ctx, golden.Key, takes(0, errWork), golden.Host)
+		return nil
+	},
+	"journal at a host": func(w *world) error {
+		_ = w.attempt(golden.Key, failsInAStep, golden.Body, golden.Host)
+		return nil
+	},
 	"journal": func(w *world) error {
 		_ = w.attempt(golden.Key, func(ctx context.Context) error {
 			_, _ = dedup.Step(ctx, "a", gives("ok", nil))
@@ -105,6 +117,15 @@ func TestGoldenKeys(t *testing.T) {
 		})))
 		w.plant(strings.Replace(golden.StoredLock, "dedup", "0:_shop", 1), golden.Records["lock"].Value)
 		w.want(errOf(storetest.New(w, w.store, dedup.WithNamespace("_shop")).Acquire(w.ctx, golden.Key)), dedup.ErrDuplicate)
+	})
+}
+
+func TestGoldenMarkKey(t *testing.T) {
+	inMove(t, func(m *move) {
+		// The state "paid" stands in the previous store, and its step has a mark in the new one. So it is outdated.
+		must(m, errOf(m.oldNet.Create(m.ctx, golden.StoredState, golden.FromHex(m.T, golden.Records["state"].Value), time.Hour)))
+		m.plant("dedup:m:PGXU_9AJetDN8qQoOHNF4g", "01 4d"+golden.AnyNonce+"000000000036ee80")
+		must(m, m.g.Transition(m.ctx, golden.Key, "", "new"))
 	})
 }
 

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/call"
 	"github.com/dedup/dedup/internal/storetest"
 )
 
@@ -31,11 +32,15 @@ const (
 	AnyStep  = "b0b1b2b3b4b5b6b7"
 
 	bodyHash = "230d8358dc8e8890b4c58deeb62912ee"          // the fingerprint "body"
+	hostHash = "0f59463c606c5b0e5d3da81f36e3f7c1"          // the host "shop.example"
 	declined = "08 6465636c696e6564 0008 6e6f2066756e6473" // the final error "declined", with the message "no funds"
 )
 
 // Body is the fingerprint in the records that have one.
 var Body = dedup.Fingerprint([]byte("body"))
+
+// Host is the host in the records that have one.
+var Host dedup.CallOption = call.NewHost("shop.example")
 
 // A Record is a stored key and its value in hex.
 type Record struct {
@@ -76,6 +81,24 @@ var Records = map[string]Record{
 		func(ctx context.Context, g *dedup.Guard) error {
 			return unlessDeclined(storetest.ErrOf(g.Once(ctx, Key, storetest.Nothing, Body)))
 		}, nil,
+	},
+	"cut short": {
+		StoredDo, "01 58" + AnyNonce + "20" + bodyHash + hostHash,
+		func(ctx context.Context, g *dedup.Guard) error {
+			return storetest.ErrOf(g.Once(ctx, Key, storetest.Nothing, Body, Host))
+		}, dedup.ErrUnknownOutcome,
+	},
+	"running at a host": {
+		StoredDo, "01 43" + AnyNonce + "000000007530" + strings.Repeat("00", 16) + hostHash,
+		func(ctx context.Context, g *dedup.Guard) error {
+			return storetest.ErrOf(g.Once(ctx, Key, storetest.Nothing, Host))
+		}, dedup.ErrInFlight,
+	},
+	"journal at a host": {
+		StoredJournal, "01 4a" + AnyNonce + "0000000000000001 20" + bodyHash + hostHash + "42 01 61 00000000",
+		func(ctx context.Context, g *dedup.Guard) error {
+			return storetest.ErrOf(g.Once(ctx, Key, storetest.Nothing, dedup.Resumable(), Body, call.NewHost("other.example")))
+		}, dedup.ErrMismatch,
 	},
 	"journal": {
 		StoredJournal, "01 4a" + AnyNonce + "0000000000000007 10" + bodyHash +
