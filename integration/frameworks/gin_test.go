@@ -105,6 +105,12 @@ func TestGinsChainDoesNotGoOnAfterAPanic(t *testing.T) {
 	}).post().want(t, http.StatusInternalServerError)
 }
 
+func TestGinsRecoveryInsideAModeKeepsTheKey(t *testing.T) {
+	c := startGinChain(t, gin.New(), ginIdempotency(t), gin.RecoveryWithWriter(nil), func(*gin.Context) { panic("bug") })
+	c.post().want(t, http.StatusInternalServerError)
+	c.post().wantRefusal(t, deduphttp.ProblemNoResponse, http.StatusGone)
+}
+
 func TestGinsNotFoundIsReplayedAsSuch(t *testing.T) {
 	router := gin.New()
 	router.Use(ginIdempotency(t))

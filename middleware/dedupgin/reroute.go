@@ -5,8 +5,6 @@ import (
 	"net/http"
 
 	"github.com/gin-gonic/gin"
-
-	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 // Engine.HandleContext routes a request again. It clears c's keys and puts Gin's own writer back,
@@ -20,13 +18,12 @@ type routed struct {
 	ctx        *gin.Context
 	requestURI string
 	writer     *handlerWriter
-	outcome    *outcome.Outcome
 }
 
 // markRouted returns the request for the handlers.
-func markRouted(c *gin.Context, r *http.Request, w *handlerWriter, o *outcome.Outcome) *http.Request {
+func markRouted(c *gin.Context, r *http.Request, w *handlerWriter) *http.Request {
 	c.Set(routedKey{}, true)
-	return r.WithContext(context.WithValue(r.Context(), routedKey{}, routed{c, r.RequestURI, w, o}))
+	return r.WithContext(context.WithValue(r.Context(), routedKey{}, routed{c, r.RequestURI, w}))
 }
 
 // rejoin leads the response of a request that was routed again through the mode that is waiting for it,
@@ -37,7 +34,7 @@ func rejoin(c *gin.Context) (leave func()) {
 		return func() {}
 	}
 	c.Set(routedKey{}, true)
-	c.Request = c.Request.WithContext(waiting.outcome.Bind(c.Request.Context(), c.Request))
+	c.Request = c.Request.WithContext(waiting.writer.outcome.Bind(c.Request.Context(), c.Request))
 
 	out := waiting.writer.outermostClient()
 	ofOldRoute, ofNewRoute := out.ResponseWriter, c.Writer

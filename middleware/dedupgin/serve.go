@@ -49,9 +49,9 @@ func serve(c *gin.Context, protect mode) {
 		stream, endStream := context.WithCancel(context.WithoutCancel(r.Context()))
 		defer endStream()
 		reports := outcome.Of(r)
-		w := &handlerWriter{client: out, watched: watched, stream: stream, endStream: endStream}
+		w := &handlerWriter{client: out, watched: watched, outcome: reports, stream: stream, endStream: endStream}
 		c.Writer = w
-		c.Request = markRouted(c, r, w, reports)
+		c.Request = markRouted(c, r, w)
 		earlierError := c.Errors.Last()
 		c.Next()
 		finished = true

@@ -6,6 +6,8 @@ import (
 	"context"
 	"net"
 	"net/http"
+
+	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 // A handlerWriter is c.Writer for the protected handlers.
@@ -15,6 +17,7 @@ import (
 type handlerWriter struct {
 	*client                     // leads to outer middleware
 	watched http.ResponseWriter // deduphttp's, which leads to the client
+	outcome *outcome.Outcome
 
 	status  int  // 0 until a handler sets one
 	fixed   bool // by WriteHeaderNow
@@ -39,6 +42,7 @@ func (w *handlerWriter) Size() int {
 func (w *handlerWriter) WriteHeader(status int) {
 	if status > 0 && !w.Written() { // c.Redirect passes -1
 		w.status = status
+		w.outcome.CheckPanic(status) // the panic is over by the time deduphttp gets the status
 	}
 }
 

@@ -40,9 +40,22 @@ func afterCancel(then http.HandlerFunc) http.HandlerFunc {
 	}
 }
 
+// recovered is middleware for recovery, as routers have it.
+func recovered(next http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		defer func() {
+			if recover() != nil {
+				http.Error(w, "sorry", http.StatusInternalServerError)
+			}
+		}()
+		next(w, r)
+	}
+}
+
 // cutShort has handlers that may have had their effect, under a deadline of a second.
 var cutShort = map[string]http.HandlerFunc{
 	"a panic":                func(http.ResponseWriter, *http.Request) { panic("oops") },
+	"a recovered panic":      recovered(explode),
 	"an abort":               func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) },
 	"Goexit":                 func(http.ResponseWriter, *http.Request) { runtime.Goexit() },
 	"no answer":              takes(time.Minute),
@@ -119,6 +132,19 @@ func TestAHandlersOwn503InsideATimeoutHandlerFreesTheKey(t *testing.T) {
 			_, _ = io.WriteString(w, "later")
 		}), time.Minute, "").ServeHTTP
 		s.want(keyed("k"), "503 later")
+		s.work = nil
+		s.want(keyed("k"), "200 run 2")
+	})
+}
+
+// Some handlers panic in place of a return, and have their recovery answer.
+func TestARecoveredPanicCountsByItsStatusBelow500(t *testing.T) {
+	withKeys(t, func(s *site) {
+		s.work = func(w http.ResponseWriter, _ *http.Request) {
+			defer func() { w.WriteHeader(recover().(int)) }()
+			panic(http.StatusUnauthorized)
+		}
+		s.want(keyed("k"), "401")
 		s.work = nil
 		s.want(keyed("k"), "200 run 2")
 	})

@@ -82,5 +82,5 @@ func (w *watcher) wasCutShort() bool {
 	case panicked, interrupted:
 		return true
 	}
-	return w.facts.Cancelled != nil
+	return w.facts.Panicked || w.facts.Cancelled != nil
 }

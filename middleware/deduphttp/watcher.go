@@ -53,6 +53,7 @@ func (w *watcher) commit(status int) {
 		w.outcome.Refuse(string(ProblemInterrupted))
 		header.Set(refusalHeader, string(ProblemInterrupted))
 	}
+	w.outcome.CheckPanic(status)
 	w.noteRefusal(header)
 	w.sayIfHandlerRan(header)
 	if w.beforeHeader != nil {
@@ -105,8 +106,8 @@ func (w *watcher) WriteHeader(status int) {
 
 func (w *watcher) Write(p []byte) (int, error) {
 	w.commit(http.StatusOK)
-	if w.status == http.StatusServiceUnavailable && w.size == 0 && isTimeoutHandlersAnswer() {
-		w.outcome.Cancel(http.ErrHandlerTimeout)
+	if w.size == 0 {
+		w.outcome.CheckTimeout(w.status)
 	}
 	n, err := w.client.Write(p)
 	if isHandlersFault(err) {

@@ -25,6 +25,8 @@ type Facts struct {
 	Failed bool
 	// Unkept means that the response has a status, and a body that cannot be stored.
 	Unkept bool
+	// Panicked means that the response is that of middleware which has recovered the handler's panic.
+	Panicked bool
 	// Cancelled is why the handler's context has ended, or nil.
 	Cancelled error
 	// Refusal is the type of the problem that a mode has answered with, or empty.
