@@ -179,6 +179,17 @@ func TestAnEventWhoseBodyWasTakenIsNotDone(t *testing.T) {
 			s.want(r, "200 ")
 		}
 	})
+	// Parsing what is left of a body that was taken gives an empty form.
+	onSite(t, func(s *site) {
+		s.protect = deduphttp.Webhook(s.g, "bank", inHeader, s.logger)
+		for _, length := range []int64{4, -1} {
+			taken := post("/hook", "", "Event", "e")
+			taken.ContentLength = length
+			must(s, taken.ParseForm())
+			s.want(taken, "500 internal")
+		}
+		s.want(post("/hook", "", "Event", "e"), "200 run 1")
+	})
 }
 
 func TestAWebhookKeepsOnlyA2xx(t *testing.T) {
