@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/big"
+	"net"
 	"net/netip"
 	"strings"
 	"testing"
@@ -252,6 +253,7 @@ func TestKeyOfKeepsTheKeysOfOtherTypes(t *testing.T) {
 		{tagged[any](time.Microsecond), "n1000"},
 		{tagged[any](time.Unix(0, 0)), "t1970-01-01T00:00:00Z"},
 		{tagged[any](netip.IPv6Loopback()), "s::1"},
+		{tagged[any](net.IPv6loopback), "s::1"},
 		{tagged[any](&spelledMoney{big.NewInt(100), "EUR"}), "s100 EUR"},
 		{tagged[any](tagged(dollars(100))), "m1:v,4:n100,"},
 	} {

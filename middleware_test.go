@@ -157,3 +157,46 @@ func TestGoldenPrivateRecord(t *testing.T) {
 		}
 	})
 }
+
+func TestAnIntrudersClaimIsNoMismatchForARetryWithAHost(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.want(w.rivalAttempts("k", failsInAStep, cents100), errWork)
+		w.net.always(fate{back: time.Second})
+		intruder := start(func() error { return w.attempt("k", w.mustNotRun, cents999) })
+		w.want(w.rivalAttempts("k", w.mustNotRun, cents100, atHost("a")), dedup.ErrInFlight)
+		w.want(intruder(), dedup.ErrMismatch)
+	})
+}
+
+func TestAMoveMergesTheStepsOfARequestWithAndWithoutItsHost(t *testing.T) {
+	inMove(t, func(m *move) {
+		var log stepLog
+		attempt := func(g *dedup.Guard, host string, steps ...string) {
+			m.want(errOf(g.Once(m.ctx, "k", func(ctx context.Context) error {
+				for _, name := range steps {
+					must(m, log.step(ctx, name, nil))
+				}
+				return errWork
+			}, dedup.Resumable(), cents100, atHost(host))), errWork)
+		}
+		attempt(m.first, "", "a")
+		attempt(m.rival, "shop", "b")
+		attempt(m.g, "shop", "a", "b", "c")
+		log.want(m.world, "a b c")
+	})
+}
+
+// An inbox's mark must let a retry pass that comes by an IP address, or after AnyHost was added.
+func TestAStepsBindingLeavesTheHostOut(t *testing.T) {
+	inWorld(t, func(w *world) {
+		_, err := w.g.Once(w.ctx, "k", func(ctx context.Context) error {
+			key, err := dedup.StepKey(ctx, "order")
+			want := record.FingerprintOf([]byte(record.FingerprintOf([]byte("body"))))
+			if got := call.BindingOf(ctx, key); got != want {
+				w.Errorf("the binding is %x, want %x", got, want)
+			}
+			return err
+		}, golden.Body, golden.Host)
+		must(w, err)
+	})
+}

@@ -3,6 +3,7 @@ package dedup_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -142,6 +143,16 @@ func TestAJournalThatCouldNotBeRefreshedIsTriedAgain(t *testing.T) {
 		}, dedup.Retention(time.Minute)))
 		if left := w.storedFor(record.KindJournal, "k"); left != nil {
 			w.Errorf("the journal is left: %q", left)
+		}
+	})
+}
+
+func TestAJournalIsRefreshedEveryHalfHourAndNoMore(t *testing.T) {
+	inWorld(t, func(w *world) {
+		must(w, w.attempt("k", takes(100*time.Minute, nil)))
+		refreshes := slices.DeleteFunc(w.net.sent("Swap"), func(c storeCall) bool { return !isJournal(c) })
+		if len(refreshes) != 3 {
+			w.Errorf("the journal was refreshed %d times", len(refreshes))
 		}
 	})
 }
