@@ -49,7 +49,8 @@ type Result[T any] struct {
 // in fields that are shadowed or tagged `json:"-"`, what a type's own marshaler keeps, and
 // JSON's own types in an `any`, such as float64 for an int. A struct of which no field would
 // be kept is an [ErrInvalid], and fn does not run. You may add or drop a field of T
-// while results are stored; to rename one makes them ErrNoResult.
+// while results are stored. To rename one makes them ErrNoResult, and so does what looks the same:
+// to drop one and add another, or to drop one beside an empty omitempty field that could hold its value.
 func Do[T any](ctx context.Context, g *Guard, key string, fn func(context.Context) (T, error), opts ...CallOption) (Result[T], error) {
 	var value T
 	j := job{

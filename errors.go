@@ -48,7 +48,8 @@ var (
 
 	// ErrUnknownOutcome comes beside ErrUnavailable or the context's error from
 	// Consume, Transition and Step, and from an inbox's commit. The write may have
-	// happened, so a later ErrDuplicate may be your own.
+	// happened, so a later ErrDuplicate may be your own. Beside ErrNoResult, from
+	// Peek, it means that an HTTP or gRPC handler was cut short.
 	ErrUnknownOutcome = errors.New("dedup: outcome unknown")
 
 	// ErrInvalid means that an argument, option or URL is wrong. Nothing was written.

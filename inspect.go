@@ -57,7 +57,8 @@ type StepProgress struct {
 // compare fingerprints, so check that whoever asks may see this key.
 //
 // With [StatusDone], the error is what a duplicate would get: nil, a [*FinalError], [ErrEncrypted], or
-// [ErrNoResult], which is also the answer for a [Guard.Once]. With any other error, the status is empty.
+// [ErrNoResult], which is also the answer for a [Guard.Once]. It comes with [ErrUnknownOutcome] if an
+// HTTP or gRPC handler was cut short. With any other error, the status is empty.
 func Peek[T any](ctx context.Context, g *Guard, key string) (p Progress[T], err error) {
 	var r record.Work
 	var keys record.CallKeys
