@@ -152,6 +152,11 @@ func TestAReplayHasAnEncodingThatItsClientAccepts(t *testing.T) {
 		s.want(keyed("k"), "422 mismatch: A request with this idempotency key has run, and its response depends on the header Accept-Encoding.")
 		s.wantRuns(1)
 	})
+	withKeys(t, func(s *site) {
+		s.work = encoding("gzip", gzipped("paid")[:12])
+		s.send(keyed("k", "Accept-Encoding", "gzip"))
+		s.want(keyed("k"), "422 mismatch")
+	})
 	onWebhook(t, func(s *site) {
 		s.work = encoding("br", "packed")
 		first := event("e")

@@ -17,6 +17,7 @@ import (
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/middleware/deduphttp"
+	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 // serveAndSurvive is net/http's server, as far as a panic or Goexit goes. It reports whether the handler returned.
@@ -171,6 +172,40 @@ func TestAnOuterModeCancelsTheHandlerOfAnInnerOne(t *testing.T) {
 	})
 }
 
+func TestAnInnerRefusalFreesTheKeyThoughTheContextHasEnded(t *testing.T) {
+	withKeys(t, func(s *site) {
+		s.work = afterCancel(deduphttp.Lock(s.g, user, "inner", s.logger)(nil).ServeHTTP)
+		s.interrupt(keyed("k"), "503 unavailable")
+		s.work = nil
+		s.want(keyed("k"), "200 run 2")
+	})
+}
+
+// returnsAnError does what a framework's adapter does for a handler that returns one.
+func returnsAnError(_ http.ResponseWriter, r *http.Request) { outcome.Of(r).Fail() }
+
+func TestAnErrorOnceCancelledIsUnknownUnderKeepServerErrorsToo(t *testing.T) {
+	withKeys(t, func(s *site) {
+		s.work = afterCancel(returnsAnError)
+		s.sendCutShort(keyed("k"))
+		_, err := deduphttp.Peek(s.Context(), s.g, "ann", http.MethodPost, "/pay", "k")
+		if !errors.Is(err, dedup.ErrUnknownOutcome) {
+			s.Errorf("Peek gave %v", err)
+		}
+	}, deduphttp.KeepServerErrors())
+}
+
+func TestAnErrorThatIsRenderedBetweenTwoModesIsKeptByTheOuterOne(t *testing.T) {
+	withKeys(t, func(s *site) {
+		s.work = func(w http.ResponseWriter, r *http.Request) {
+			deduphttp.Lock(s.g, user, "inner")(http.HandlerFunc(returnsAnError)).ServeHTTP(w, r)
+			w.WriteHeader(http.StatusPaymentRequired)
+		}
+		s.wantHeader(s.want(keyed("k"), "402"), "Dedup-Ran", "")
+		s.want(keyed("k"), "402 replayed")
+	})
+}
+
 func explode(http.ResponseWriter, *http.Request) { panic("oops") }
 
 func TestAPanicKeepsItsStack(t *testing.T) {
@@ -293,6 +328,34 @@ func TestOnlyAFailureOfTheHandlerSaysThatItRan(t *testing.T) {
 	}
 }
 
+func TestAFailureThatIsNotKeptSaysThatItRanWhateverItsStatus(t *testing.T) {
+	withKeys(t, func(s *site) {
+		s.work = status(http.StatusConflict)
+		s.wantHeader(s.send(keyed("k")), "Dedup-Ran", "true")
+	}, deduphttp.Keep(func(int, http.Header) bool { return false }))
+	withKeys(t, func(s *site) {
+		s.work = func(w http.ResponseWriter, r *http.Request) {
+			deduphttp.Discard(r)
+			w.WriteHeader(http.StatusOK)
+		}
+		s.wantHeader(s.send(keyed("k")), "Dedup-Ran", "true")
+	})
+}
+
+func TestKeepIsAskedOnceWithTheHeaders(t *testing.T) {
+	var asked []string
+	withKeys(t, func(s *site) {
+		s.work = copying("Outcome", "declined", http.StatusPaymentRequired)
+		s.send(keyed("k"))
+	}, deduphttp.Keep(func(_ int, header http.Header) bool {
+		asked = append(asked, header.Get("Outcome"))
+		return true
+	}))
+	if len(asked) != 1 || asked[0] != "declined" {
+		t.Errorf("Keep was asked about %q", asked)
+	}
+}
+
 // copying answers as a proxy does, with a header of the service behind it.
 func copying(name, value string, code int) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) {
@@ -341,11 +404,33 @@ func TestARequestIsNoDuplicateOfItself(t *testing.T) {
 	inEachMode(t, twice)
 	onWebhook(t, func(s *site) { twice(s, func() *http.Request { return event("e") }) })
 
+	// A request that the handler makes is another, though it has the handler's context.
+	withKeys(t, func(s *site) {
+		s.work = func(w http.ResponseWriter, r *http.Request) {
+			made := keyed("k").WithContext(r.Context())
+			made.RequestURI = ""
+			s.protect(status(http.StatusCreated)).ServeHTTP(w, made)
+		}
+		s.want(keyed("k"), "409 in-flight")
+	})
+
 	// Once its key is settled, a copy that the handler has left behind is a duplicate.
 	withKeys(t, func(s *site) {
 		var left *http.Request
 		s.work = func(_ http.ResponseWriter, r *http.Request) { left = r.WithContext(context.WithoutCancel(r.Context())) }
 		s.send(keyed("k"))
 		s.want(left, "200 replayed")
+	})
+}
+
+func TestAnInnerModeLeavesABodyThatMiddlewareHasShortened(t *testing.T) {
+	withKeys(t, func(s *site) {
+		echo := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) })
+		s.work = func(w http.ResponseWriter, r *http.Request) {
+			skipped, _ := io.CopyN(io.Discard, r.Body, int64(len("item=")))
+			r.ContentLength -= skipped
+			deduphttp.Lock(s.g, user, "inner")(echo).ServeHTTP(w, r)
+		}
+		s.want(keyed("k"), "200 tea$")
 	})
 }

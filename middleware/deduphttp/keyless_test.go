@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -54,4 +55,27 @@ func TestAnOptionalKeyIsLookedForAsFarAsMaxBody(t *testing.T) {
 		taken.ContentLength = 5
 		s.want(taken, "500 internal")
 	}, firstWord, deduphttp.OptionalKey(), deduphttp.MaxBody(8))
+}
+
+func TestLookingForAKeyLeavesNoFieldsAndNoFiles(t *testing.T) {
+	uploads := t.TempDir()
+	t.Setenv("TMPDIR", uploads)
+	inForm := deduphttp.KeyFrom(func(r *http.Request) string {
+		_ = r.ParseMultipartForm(0) // puts each file on the disk
+		return r.FormValue("key")
+	})
+	const body = "--b\r\nContent-Disposition: form-data; name=item\r\n\r\ntea\r\n" +
+		"--b\r\nContent-Disposition: form-data; name=list; filename=a.csv\r\n\r\n1,2\r\n--b--\r\n"
+	withKeys(t, func(s *site) {
+		s.work = func(w http.ResponseWriter, r *http.Request) {
+			must(s, r.ParseMultipartForm(1<<10))
+			fmt.Fprint(w, r.Form)
+		}
+		r := post("/pay", body, "Content-Type", "multipart/form-data; boundary=b")
+		must(s, r.ParseForm()) // as outer middleware may, which leaves the body of an upload unread
+		s.want(r, "200 map[item:[tea]]$")
+	}, inForm, deduphttp.OptionalKey())
+	if left, err := os.ReadDir(uploads); len(left) > 0 || err != nil {
+		t.Errorf("the files %v are left, %v", left, err)
+	}
 }

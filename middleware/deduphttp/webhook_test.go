@@ -86,6 +86,22 @@ func TestAnEventIsDoneOnlyWhereItWasHandled(t *testing.T) {
 		s.want(eventAt("b.example/hook"), "200 replayed run 1")
 		s.want(eventAt("b.example/other"), "200 run 2")
 	}, deduphttp.AnyHost())
+	onWebhook(t, func(s *site) {
+		s.want(eventAt("192.0.2.1/hook"), "200 run 1")
+		s.want(eventAt("a.example/hook"), "200 replayed run 1")
+	})
+}
+
+func TestAnEventThatSucceedsLateStaysItsEndpointsOwn(t *testing.T) {
+	onWebhook(t, func(s *site) {
+		s.work = status(http.StatusBadGateway)
+		s.want(eventAt("a.example/hook"), "502")
+		s.work = nil
+		time.Sleep(59 * time.Minute)
+		s.want(eventAt("a.example/hook"), "200 run 2")
+		time.Sleep(59 * time.Minute)
+		s.want(eventAt("b.example/hook"), "200 run 3")
+	}, deduphttp.Retention(time.Hour))
 }
 
 // Deliveries fail, overlap and repeat in any order, for as long as events are kept.
