@@ -16,6 +16,7 @@ import (
 // If there is none, the error is [dedup.ErrNoResult], and also [dedup.ErrUnknownOutcome] if the handler was cut short.
 //
 // Take caller from what you have authenticated, since whoever names another's gets their response.
+// Peek does not compare hosts. Where the host names a tenant, it must be part of the caller.
 func Peek(ctx context.Context, g *dedup.Guard, caller, method, path, idempotencyKey string) (p dedup.Progress[http.Handler], err error) {
 	id, err := idemkey.Parse(idempotencyKey)
 	if err != nil {
