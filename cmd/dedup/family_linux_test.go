@@ -118,6 +118,15 @@ func TestRunStopsTheWholeFamily(t *testing.T) {
 				t.Error("the daemon was stopped")
 			}
 		})
+		t.Run("nor one that never collects a child which was stopped, "+where, func(t *testing.T) {
+			p := run(t, "( (sleep 60 & exec setsid "+job+") 2>&- &); read line; exit 3")
+			job := awaitProcess(p)
+			must(t, p.In.Close())
+			wantExit(p, 3)
+			if !isRunning(job) {
+				t.Error("dedup has stopped the daemon, or waited for its end")
+			}
+		})
 		t.Run("and nothing after a success, "+where, func(t *testing.T) {
 			p := run(t, "(timeout 60 "+job+" 2>&- &); read line; exit 0")
 			job := awaitProcess(p)

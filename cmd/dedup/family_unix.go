@@ -114,7 +114,8 @@ func (f *family) signalAll(sig syscall.Signal) (left bool) {
 		if errors.Is(err, syscall.ESRCH) {
 			f.group = noGroup // its id is free, and may soon be another's
 		}
-		left = left || err == nil
+		// A zombie keeps its group in being. After SIGKILL the group cannot grow, so the search alone can tell.
+		left = left || (err == nil && sig != syscall.SIGKILL)
 	}
 	for _, pid := range members {
 		left = true

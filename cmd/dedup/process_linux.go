@@ -45,19 +45,38 @@ func allProcesses() (pids []int) {
 }
 
 // These are the numbers that proc(5) gives to the fields of /proc/pid/stat.
-const statState, statParent, statStart = 3, 4, 22
+const statState, statParent, statThreads, statStart = 3, 4, 20, 22
 
-func parentOf(pid int) int  { return int(statField(pid, statParent, noParent)) }
-func startOf(pid int) int64 { return statField(pid, statStart, unknownStart) }
+func parentOf(pid int) int { return int(statOf(pid).number(statParent, noParent)) }
 
-func statField(pid, field int, unknown int64) int64 {
-	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid)) // an error leaves too few fields
-	// The line is "pid (name) state parent ...", and the name may hold any character.
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	if len(fields) <= field-statState {
-		return unknown
+// startOf takes a zombie for gone, since its parent may be a daemon that never collects it.
+func startOf(pid int) int64 {
+	stat := statOf(pid)
+	// A process that has lost only its first thread has that state too.
+	if stat.field(statState) == "Z" && stat.field(statThreads) == "1" {
+		return unknownStart
 	}
-	value, err := strconv.ParseInt(fields[field-statState], 10, 64)
+	return stat.number(statStart, unknownStart)
+}
+
+// A procStat has the fields of /proc/pid/stat from the state on, or none for a process that is gone.
+type procStat []string
+
+func statOf(pid int) procStat {
+	line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	// The line is "pid (name) state parent ...", and the name may hold any character.
+	return strings.Fields(string(line[bytes.LastIndexByte(line, ')')+1:]))
+}
+
+func (s procStat) field(field int) string {
+	if len(s) <= field-statState {
+		return ""
+	}
+	return s[field-statState]
+}
+
+func (s procStat) number(field int, unknown int64) int64 {
+	value, err := strconv.ParseInt(s.field(field), 10, 64)
 	if err != nil {
 		return unknown
 	}
