@@ -14,6 +14,10 @@ const (
 	// minReserve is the number of retries in a full budget. A lone call makes about so many in [DefaultLimit].
 	minReserve = 20
 
+	// overdraft is how many retries after a lost connection may be made beyond the balance. One route that is down can spend
+	// all of that, and a call to another would then go without the answer to what it may have done.
+	overdraft = 3
+
 	// forgetAfter is how long after a host's last failure its budget is full again. A call that comes so much later is
 	// a lone call, and must not suffer for an old outage.
 	forgetAfter = 10 * time.Minute
@@ -107,30 +111,30 @@ func (b *budgets) charge(host string, retries int) {
 	}
 }
 
-// isSpent reports whether the host's balance is too low for one more retry of a call that has yet to pay for owed others.
-func (b *budgets) isSpent(host string, owed int) bool {
+// isSpent reports whether the host's balance is too low for so many retries.
+func (b *budgets) isSpent(host string, retries int) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	own := b.find(host)
-	return own != nil && !own.covers(owed+1)
+	return own != nil && !own.covers(retries)
 }
 
-// admit reports whether a call that has yet to pay for owed retries may make another now. If the host is down, that uses up a turn.
-func (b *budgets) admit(host string, owed int) bool {
+// admit reports whether a call that needs a balance of so many retries may make one now. If the host is down, that uses up a turn.
+func (b *budgets) admit(host string, retries int) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	own := b.find(host)
 	switch {
 	case own == nil:
 		return true
-	case !own.covers(owed + 1):
+	case !own.covers(retries):
 		return false
 	case !own.isDown:
 		return true
 	case time.Now().Before(own.nextTurn):
 		return false
 	}
-	// Turns are as far apart as the shortest pauses of a call, so a lone call never misses one.
+	// Turns are as far apart as the shortest pauses of a call, so a lone call that finds the host down misses none.
 	own.nextTurn = time.Now().Add(own.turnPause)
 	own.turnPause = min(2*own.turnPause, maxPause/2)
 	return true

@@ -23,6 +23,14 @@ func triesOf(p *Policy, host string, next func() Outcome) int {
 
 func always(outcome Outcome) func() Outcome { return func() Outcome { return outcome } }
 
+func inTurn(outcomes ...Outcome) func() Outcome {
+	return func() Outcome {
+		next := outcomes[0]
+		outcomes = outcomes[1:]
+		return next
+	}
+}
+
 func TestASpentBudgetFailsACallAtOnce(t *testing.T) {
 	for _, failure := range []Outcome{Unavailable, Disconnected} {
 		synctest.Test(t, func(t *testing.T) {
@@ -77,13 +85,22 @@ func TestABadNetworkCostsNothingWhileCallsGetThrough(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := NewPolicy(DefaultLimit)
 		for call := range 100 {
-			outcomes := []Outcome{Disconnected, Disconnected, Disconnected, Disconnected, Final}
-			tries := triesOf(p, "shop", func() Outcome {
-				next := outcomes[0]
-				outcomes = outcomes[1:]
-				return next
-			})
+			tries := triesOf(p, "shop", inTurn(Disconnected, Disconnected, Disconnected, Disconnected, Final))
 			if tries != 5 {
+				t.Fatalf("call %d gave up after %d tries", call, tries)
+			}
+		}
+	})
+}
+
+// One route that is down spends the budget of its host. A call to another may have had its effect, and needs its answer.
+func TestRefusalsLeaveRetriesForLostConnections(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := NewPolicy(DefaultLimit)
+		for call := range 100 {
+			triesOf(p, "shop", always(Unavailable))
+			triesOf(p, "shop", always(Unavailable))
+			if tries := triesOf(p, "shop", inTurn(Disconnected, Disconnected, Final)); tries != 3 {
 				t.Fatalf("call %d gave up after %d tries", call, tries)
 			}
 		}
@@ -108,7 +125,7 @@ func TestCallsTakeTurnsOnlyForAHostThatIsDown(t *testing.T) {
 			b.record("shop", test.failure, true)
 			admitted := 0
 			for range 50 {
-				isAdmitted := b.admit("shop", 0)
+				isAdmitted := b.admit("shop", 1)
 				if isAdmitted {
 					admitted++
 				}

@@ -74,7 +74,7 @@ func (c *Call) AwaitRetry(ctx context.Context, outcome Outcome, asked time.Durat
 	// To wait for a call in flight is free. It runs no handler, and the call has no other way to its answer.
 	c.isRetry = true
 	c.isBudgeted = outcome != InFlight
-	isDue, err := c.wait(ctx, asked)
+	isDue, err := c.wait(ctx, asked, c.balanceNeededAfter(outcome))
 	if !isDue {
 		c.giveUp()
 	}
@@ -101,13 +101,22 @@ func (c *Call) giveUp() {
 	c.budgets.charge(c.host, c.disconnects)
 }
 
+// balanceNeededAfter counts the next retry, and those that the call has yet to pay for.
+func (c *Call) balanceNeededAfter(outcome Outcome) int {
+	retries := c.disconnects + 1
+	if outcome == Disconnected {
+		return retries - overdraft
+	}
+	return retries
+}
+
 // wait pauses until the call may make its next try. It reports false if the time or the budget is over before that.
-func (c *Call) wait(ctx context.Context, asked time.Duration) (isDue bool, err error) {
+func (c *Call) wait(ctx context.Context, asked time.Duration, balanceNeeded int) (isDue bool, err error) {
 	if deadline, has := ctx.Deadline(); has && deadline.Before(c.until) {
 		c.until = deadline
 	}
 	for {
-		if c.isBudgeted && c.budgets.isSpent(c.host, c.disconnects) {
+		if c.isBudgeted && c.budgets.isSpent(c.host, balanceNeeded) {
 			return false, nil
 		}
 		// The random part keeps the clients that one fault has hit from coming back together.
@@ -126,7 +135,7 @@ func (c *Call) wait(ctx context.Context, asked time.Duration) (isDue bool, err e
 		if !c.isBudgeted {
 			return true, nil
 		}
-		isAdmitted := c.budgets.admit(c.host, c.disconnects)
+		isAdmitted := c.budgets.admit(c.host, balanceNeeded)
 		if isAdmitted {
 			return true, nil
 		}
