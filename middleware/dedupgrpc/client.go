@@ -86,7 +86,7 @@ func outcomeOfTry(s *status.Status, header, trailer metadata.MD) (outcome retry.
 	// A replay's header would not do: it also comes before a connection that is then lost.
 	isReplay := len(trailer.Get(replayedMetadata)) > 0
 	delay, allowsRetry := pushbackOf(trailer)
-	if isReplay || !allowsRetry || retry.WouldRunAgain(trailer.Get(ran.Trailer)) {
+	if isReplay || !allowsRetry || ran.ForbidsRetry(trailer.Get(ran.Trailer)) {
 		return retry.Final, 0
 	}
 
@@ -117,7 +117,7 @@ func outcomeOfTry(s *status.Status, header, trailer metadata.MD) (outcome retry.
 
 // pushbackOf reads the trailer as grpc-go does: anything but one number that is not negative forbids a retry.
 func pushbackOf(trailer metadata.MD) (delay time.Duration, allowsRetry bool) {
-	values := trailer.Get("grpc-retry-pushback-ms")
+	values := trailer.Get(pushbackTrailer)
 	if len(values) == 0 {
 		return 0, true
 	}

@@ -23,7 +23,7 @@ const shouldRetryHeader = "Stripe-Should-Retry"
 func forbidsRetry(resp *http.Response) bool {
 	// On a success, Stripe's "false" only means that no retry is needed. One whose body breaks off still needs it.
 	isDeclined := resp.StatusCode >= http.StatusBadRequest && resp.Header.Get(shouldRetryHeader) == "false"
-	return isDeclined || retry.WouldRunAgain(resp.Header.Values(ran.Header))
+	return isDeclined || ran.ForbidsRetry(resp.Header.Values(ran.Header))
 }
 
 // outcomeOfResponse judges by the status and the headers.
