@@ -109,6 +109,13 @@ func TestRunStopsTheWholeFamily(t *testing.T) {
 			wantExit(p, 129)
 			wantEnded(t, job)
 		})
+		t.Run("a daemon of a command that is killed, "+where, func(t *testing.T) {
+			p := run(t, "(setsid "+job+" 2>&- &); read line; kill -KILL $$")
+			job := awaitProcess(p)
+			must(t, p.In.Close())
+			wantExit(p, 137)
+			wantEnded(t, job)
+		})
 		t.Run("but no daemon in a session of its own, "+where, func(t *testing.T) {
 			p := run(t, "(setsid "+job+" 2>&- &); read line; exit 3")
 			job := awaitProcess(p)
@@ -209,6 +216,30 @@ func TestFamilySparesALaterProcessWithAMembersID(t *testing.T) {
 	_ = stranger.Wait()
 	if status := shellStatus(stranger.ProcessState.Sys().(syscall.WaitStatus)); status != 143 {
 		t.Errorf("the stranger ended with %v, and not by the test's SIGTERM", status)
+	}
+}
+
+// With this variable, the test binary ends its first thread, on which init runs, and leaves the others.
+const withoutFirstThread = "DEDUP_TEST_WITHOUT_FIRST_THREAD"
+
+func init() {
+	if os.Getenv(withoutFirstThread) != "" {
+		_, _, _ = syscall.Syscall(syscall.SYS_EXIT, 0, 0, 0)
+	}
+}
+
+func TestAProcessWithoutItsFirstThreadIsNotGone(t *testing.T) {
+	t.Parallel()
+	cmd := exec.Command(os.Args[0])
+	cmd.Env = append(os.Environ(), withoutFirstThread+"=1")
+	must(t, cmd.Start())
+	t.Cleanup(func() {
+		must(t, cmd.Process.Kill())
+		_ = cmd.Wait() // it was killed
+	})
+	awaitTrue(t, "it has the state of a zombie", func() bool { return !isRunning(cmd.Process) })
+	if startOf(cmd.Process.Pid) == unknownStart {
+		t.Error("it would not be stopped")
 	}
 }
 

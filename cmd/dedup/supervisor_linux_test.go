@@ -75,6 +75,17 @@ func TestNothingOutlivesAKill(t *testing.T) {
 	}
 }
 
+func TestTheCommandDoesNotOutliveAKillOfBoth(t *testing.T) {
+	t.Parallel()
+	p := startJob(t, asUnderCron, "echo $PPID; exec "+job)
+	supervisor, command := awaitProcess(p), awaitProcess(p)
+	must(t, p.Process.Signal(syscall.SIGSTOP)) // so that neither can act on the other's end
+	must(t, supervisor.Kill())
+	must(t, p.Process.Kill())
+	awaitTrue(t, "the command has ended", func() bool { return !isRunning(command) })
+	wantExit(p, -1)
+}
+
 // Whoever kills dedup or the job by name must not hit the supervisor too.
 func TestSupervisorIsNamedAfterNeitherDedupNorTheJob(t *testing.T) {
 	t.Parallel()

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/dedup/dedup/internal/cmdtest"
 )
@@ -55,6 +57,19 @@ func TestWitnessIsNotNamedAfterDedup(t *testing.T) {
 	if line := w.shell.String(); strings.Contains(line, "dedup") {
 		t.Errorf("its command line is %q", line)
 	}
+}
+
+// The command may have ended of a signal to the group while dedup's own copy is still on its way.
+func TestAStopRequestThatTheWitnessSawIsAwaited(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := process{witness: startWitness()}
+		must(t, p.witness.shell.Process.Signal(syscall.SIGTERM))
+		requests := make(chan os.Signal, 1)
+		time.AfterFunc(signalPatience/2, func() { requests <- syscall.SIGTERM })
+		if got := p.stopRequest(requests); got != syscall.SIGTERM {
+			t.Errorf("the request is %d", got)
+		}
+	})
 }
 
 func TestNestedRunPassesOnEachSignalOnce(t *testing.T) {

@@ -137,6 +137,84 @@ func TestCallsTakeTurnsOnlyForAHostThatIsDown(t *testing.T) {
 	}
 }
 
+func TestAnAnswerEndsTheTurns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBudgets(DefaultLimit)
+		b.record("shop", Unavailable, true)
+		for range 10 {
+			time.Sleep(maxPause)
+			b.admit("shop", 1)
+		}
+		b.record("shop", Final, false)
+		b.record("shop", Unavailable, true)
+		for _, turn := range []string{"first", "second"} {
+			isAdmitted := b.admit("shop", 1)
+			if !isAdmitted {
+				t.Errorf("the %s turn of the next outage is late", turn)
+			}
+			time.Sleep(firstPause)
+		}
+	})
+}
+
+func TestABudgetHoldsNoMoreThanItsReserve(t *testing.T) {
+	b := newBudgets(DefaultLimit)
+	for range 1000 {
+		b.record("shop", Unavailable, true)
+	}
+	if b.isSpent("shop", minReserve) || !b.isSpent("shop", minReserve+1) {
+		t.Errorf("its balance is %d", b.find("shop").balance)
+	}
+}
+
+// failOnceWhile reports whether a call whose first try is refused makes another. meanwhile runs during its pause.
+func failOnceWhile(p *Policy, asked time.Duration, meanwhile func()) bool {
+	time.AfterFunc(time.Millisecond, meanwhile)
+	call := p.Start("shop")
+	isDue, _ := call.AwaitRetry(context.Background(), Unavailable, asked)
+	return isDue
+}
+
+func TestNoRetryAfterOthersHaveSpentTheBudgetDuringThePause(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := NewPolicy(DefaultLimit)
+		isRetried := failOnceWhile(p, 0, func() { p.budgets.charge("shop", minReserve) })
+		if isRetried {
+			t.Error("it was retried")
+		}
+	})
+}
+
+func TestACallThatMissesItsTurnWaitsOnlyOnceForWhatTheServerAsked(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const asked = 40 * time.Second // twice that is over the limit
+		p := NewPolicy(DefaultLimit)
+		isRetried := failOnceWhile(p, asked, func() {
+			time.Sleep(asked - firstPause/2)
+			p.budgets.admit("shop", 1)
+		})
+		if !isRetried {
+			t.Error("it gave up")
+		}
+	})
+}
+
+func TestACallThatIsCancelledPaysForItsLostConnections(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := NewPolicy(DefaultLimit)
+		ctx, cancel := context.WithCancel(t.Context())
+		call := p.Start("shop")
+		for range 3 {
+			_, _ = call.AwaitRetry(ctx, Disconnected, 0)
+		}
+		cancel()
+		_, _ = call.AwaitRetry(ctx, Disconnected, 0)
+		if !p.budgets.isSpent("shop", minReserve-1) {
+			t.Error("its retries were free")
+		}
+	})
+}
+
 func TestNoRunOfRefusalsGetsMoreThanTwoTriesACall(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		// The host answers so many tries, refuses so many, and so on in a circle.
