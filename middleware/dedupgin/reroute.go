@@ -48,7 +48,7 @@ func rejoin(c *gin.Context) (leave func()) {
 
 // outermostClient goes past the modes that are stacked on this one, since each answers to the next one's writer.
 func (w *handlerWriter) outermostClient() *client {
-	if outer, isStacked := w.client.ResponseWriter.(*handlerWriter); isStacked {
+	if outer, isStacked := w.ResponseWriter.(*handlerWriter); isStacked {
 		return outer.outermostClient()
 	}
 	return w.client

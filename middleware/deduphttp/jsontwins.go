@@ -16,7 +16,10 @@ func (e *jsonEncoder) mayHaveTwins(members []member) bool {
 	if len(members) < 2 {
 		return false
 	}
-	hashes := slices.Grow(e.foldedNames[:0], len(members))
+	if cap(e.foldedNames) < len(members) {
+		e.foldedNames = make([]uint64, 0, len(members))
+	}
+	hashes := e.foldedNames
 	for _, m := range members {
 		var hash uint64
 		for name := e.nameOf(m); len(name) > 0; {
@@ -26,7 +29,6 @@ func (e *jsonEncoder) mayHaveTwins(members []member) bool {
 		}
 		hashes = append(hashes, hash)
 	}
-	e.foldedNames = hashes
 	slices.Sort(hashes)
 	return len(slices.Compact(hashes)) < len(members)
 }
