@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/gin-gonic/gin v1.12.0
-	github.com/dedup/dedup v0.0.0-20261231143528-9d86a771a12d
+	github.com/dedup/dedup v0.0.0-20270101112623-a4763f36e056
 )
 
 require (
