@@ -78,9 +78,10 @@ func hasParsedUpload(r *http.Request) bool {
 	return r.MultipartForm != nil && len(r.MultipartForm.Value)+len(r.MultipartForm.File) > 0
 }
 
-// hasParsedForm takes what could be read of r's body.
+// hasParsedForm takes what could be read of r's body. A form without fields does not count,
+// since that is what parsing a body that was taken gives.
 func hasParsedForm(r *http.Request, body []byte) bool {
-	if len(body) > 0 || r.PostForm == nil {
+	if len(body) > 0 || len(r.PostForm) == 0 {
 		return false
 	}
 	mediaType, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))

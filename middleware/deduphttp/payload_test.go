@@ -278,3 +278,18 @@ func TestBodyThatOuterMiddlewareTookIsAnError(t *testing.T) {
 		}
 	})
 }
+
+// Parsing what is left of a body that was taken gives an empty form, which would make all such requests the same.
+func TestABodyThatWasTakenBeforeItsFormWasParsedIsRefused(t *testing.T) {
+	onSite(t, func(s *site) {
+		for _, protect := range []func(http.Handler) http.Handler{deduphttp.Idempotency(s.g, user, s.logger), deduphttp.Lock(s.g, user, "pay", s.logger)} {
+			s.protect = protect
+			for _, body := range []string{"cents=100", "cents=99900"} {
+				taken := post("/pay", body, "Idempotency-Key", "k")
+				_, _ = io.Copy(io.Discard, taken.Body)
+				s.want(parsed(taken), "500 internal")
+			}
+			s.want(parsed(post("/pay", "", "Idempotency-Key", "k")), "200 run")
+		}
+	})
+}

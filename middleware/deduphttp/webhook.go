@@ -78,12 +78,10 @@ func (i *idempotency) handleEvent(w http.ResponseWriter, req *request, next http
 }
 
 // isBodyTaken is stricter for a Webhook, where an event that is marked as done on an empty body is lost.
-// A form without fields does not count as parsed, since that is what parsing a body that was taken gives.
+// If nothing is left of a body of unknown length, it may have been sent empty. But a sender would not give that a type.
 func (i *idempotency) isBodyTaken(r *http.Request, body []byte) bool {
-	if i.webhook == nil || len(body) > 0 {
-		return isBodyTaken(r, body)
+	if i.webhook != nil && r.ContentLength < 0 && len(body) == 0 && r.Header.Get("Content-Type") != "" {
+		return !hasParsedUpload(r) && !hasParsedForm(r, body)
 	}
-	// A body of unknown length may have been sent empty, but a sender would not give that a type.
-	hadBody := r.ContentLength > 0 || r.ContentLength < 0 && r.Header.Get("Content-Type") != ""
-	return hadBody && !hasParsedUpload(r) && len(r.PostForm) == 0
+	return isBodyTaken(r, body)
 }
