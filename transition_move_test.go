@@ -130,14 +130,17 @@ func TestAStateOutlivesTheReplacementOfEitherStoreByAnEmptyOne(t *testing.T) {
 }
 
 func TestAStepThatIsNotCarriedOverYetOutlivesTheStateBeforeIt(t *testing.T) {
-	inMove(t, func(m *move) {
-		must(m, m.g.Transition(m.ctx, "k", "", "new"))
-		pass(80 * 24 * time.Hour)
-		m.failStep(m.net, "new", "paid")
-		m.want(m.first.Transition(m.ctx, "k", "new", "paid"), dedup.ErrDuplicate) // the retry learns that it is paid
-		pass(89 * 24 * time.Hour)
-		m.wantStateIn(m.g, "paid")
-	})
+	const day = 24 * time.Hour
+	for _, retention := range []time.Duration{90 * day, 365 * day} {
+		inMove(t, func(m *move) {
+			must(m, m.g.Transition(m.ctx, "k", "", "new"))
+			pass(80 * day)
+			m.failStep(m.net, "new", "paid", dedup.Retention(retention))
+			m.want(m.first.Transition(m.ctx, "k", "new", "paid"), dedup.ErrDuplicate) // the retry learns that it is paid
+			pass(retention - day)
+			m.wantStateIn(m.g, "paid")
+		})
+	}
 }
 
 func TestAFirstStepThatIsNotCarriedOverYetOutlivesAnEarlierAttempt(t *testing.T) {

@@ -107,6 +107,20 @@ func TestRefusalsLeaveRetriesForLostConnections(t *testing.T) {
 	})
 }
 
+func TestLostConnectionsOverdrawABudgetByThreeRetriesOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := NewPolicy(DefaultLimit)
+		for range 3 {
+			triesOf(p, "shop", always(Unavailable))
+		}
+		for call, want := range []int{4, 1} {
+			if tries := triesOf(p, "shop", always(Disconnected)); tries != want {
+				t.Errorf("call %d made %d tries, want %d", call, tries, want)
+			}
+		}
+	})
+}
+
 func TestCallsTakeTurnsOnlyForAHostThatIsDown(t *testing.T) {
 	for name, test := range map[string]struct {
 		failure     Outcome
