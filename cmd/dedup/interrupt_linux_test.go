@@ -37,7 +37,8 @@ func TestAJobThatIsAskedToStopHasNotSucceeded(t *testing.T) {
 			p.Want(exitSignal+int(sig), "", stoppedBy(sig))
 		}
 	}
-	cmdtest.StartScript(t, testStore, "k", politeJob, "--json", "--max-run=1s").Want(124, "\n", `{"status":"stopped","exit_code":124,`)
+	// This job prints nothing, since on a busy machine it may be stopped before it could.
+	cmdtest.StartScript(t, testStore, "k", "trap 'exit 0' TERM; read line", "--json", "--max-run=1s").Want(124, "", `{"status":"stopped","exit_code":124,`)
 }
 
 func TestOtherSignalsDoNotUndoASuccess(t *testing.T) {
