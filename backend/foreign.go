@@ -1,6 +1,9 @@
 package backend
 
-import "regexp"
+import (
+	"regexp"
+	"strings"
+)
 
 // foreignForms are the ways in which other clients name a server. People paste
 // these, and the syntax error that each runs into would not tell them what to write.
@@ -15,6 +18,14 @@ var foreignForms = []struct {
 	{
 		regexp.MustCompile(`^(host|hostaddr|port|user|password|dbname|sslmode) ?=`),
 		"this looks like libpq's keywords; write postgres://user:password@host:5432/database?name=value",
+	},
+	{
+		regexp.MustCompile(`(?i)^(jdbc|r2dbc):(\w+:)*postgres`),
+		"this is a URL for Java; write postgres://user:password@host:5432/database?name=value",
+	},
+	{
+		regexp.MustCompile(`(?i)^(jdbc|r2dbc):(\w+:)*(mysql|mariadb)`),
+		"this is a URL for Java; write mysql://user:password@host:3306/database",
 	},
 	{
 		regexp.MustCompile(`^[\w+]+://[^/?]*, ?[\w+]+://`),
@@ -34,4 +45,20 @@ func adviseOn(raw string, err error) error {
 		}
 	}
 	return err
+}
+
+// schemeMeantBy says what to write for another framework's scheme, such as one of SQLAlchemy's, which names a driver after a plus sign.
+func schemeMeantBy(scheme string) (advice string) {
+	family, suffix, _ := strings.Cut(scheme, "+")
+	switch {
+	case scheme == "http" || scheme == "https":
+		return "for etcd, write etcd:// or etcd+tls://"
+	case scheme == "postgis" || bundled[family] == "postgres" && suffix != "":
+		return "write postgres://"
+	case scheme == "mysql2" || family == "mysql" && suffix != "" && suffix != "tls":
+		return "write mysql://"
+	case scheme == "sentinel" || scheme == "redis-sentinel":
+		return "write redis+sentinel://host:26379/master"
+	}
+	return ""
 }

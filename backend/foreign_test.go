@@ -2,6 +2,7 @@ package backend_test
 
 import (
 	"errors"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -17,7 +18,17 @@ func TestAnotherClientsFormIsAnsweredWithOurs(t *testing.T) {
 		"mysql://app:SE/CRET#?@tcp(db)/db":              mysql,
 		"mysql://tcp(db:3306)/db":                       mysql,
 		"app:SECRET@unix(/run/mysqld.sock)/db":          mysql,
-		"mariadb://app:SECRET@db/shop":                  "write mysql://",
+		"jdbc:mysql://db/shop?user=app&password=SECRET": mysql,
+		"jdbc:mariadb://db/shop?password=SECRET":        mysql,
+		"JDBC:postgresql://db/shop?password=SECRET":     "write postgres://",
+		"r2dbc:pool:postgresql://app:SECRET@db/shop":    "write postgres://",
+		"postgresql+psycopg2://app:SECRET@db/shop":      "write postgres://",
+		"postgis://app:SECRET@db/shop":                  "write postgres://",
+		"mysql+pymysql://app:SECRET@db/shop":            "write mysql://",
+		"mariadb+mariadbconnector://app:SECRET@db/shop": "write mysql://",
+		"mysql2://app:SECRET@db/shop":                   "write mysql://",
+		"redis-sentinel://:SECRET@a:26379":              "write redis+sentinel://",
+		"mysql+tls://app:SECRET@db/shop":                `backend/mysql"`,
 		"app:SECRET@/db":                                mysql,
 		"host=db user=app password=SECRET":              "write postgres://",
 		"http://a:2379,http://b:2379":                   "etcd://host1:2379,host2:2379",
@@ -46,5 +57,26 @@ func TestOnlyPostgreSQLTakesASocketAsItsHost(t *testing.T) {
 		if _, err := backend.ParseURL(raw); !errors.Is(err, backend.ErrInvalid) {
 			t.Errorf("ParseURL(%q) = %v", raw, err)
 		}
+	}
+}
+
+func TestAURLMayComeAsAnEnvFileLeavesIt(t *testing.T) {
+	const clean = `mysql://app:it's@db/shop?ssl={"rejectUnauthorized":true}`
+	want, err := backend.ParseURL(clean)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, raw := range []string{`"` + clean + `"`, "'" + clean + "'\r\n", "\ufeff" + clean, "\ufeff \"" + clean + " \""} {
+		if got, err := backend.ParseURL(raw); !reflect.DeepEqual(got, want) {
+			t.Errorf("ParseURL(%q) = %+v, %v", raw, got, err)
+		}
+	}
+	for raw, cause := range map[string]string{`""`: "it is empty", `"`: "must start with a scheme", `"redis://a'`: "must start with a scheme"} {
+		if _, err := backend.ParseURL(raw); !errors.Is(err, backend.ErrInvalid) || !strings.Contains(err.Error(), cause) {
+			t.Errorf("ParseURL(%q) = %v", raw, err)
+		}
+	}
+	if u, err := backend.ParseURL(`postgres://db?password=x"`); err != nil || u.Params["password"] != `x"` {
+		t.Errorf("a quote at the end alone has gone: %+v, %v", u, err)
 	}
 }

@@ -39,6 +39,20 @@ var bundled = map[string]string{
 	"rediss":     "redis",
 }
 
+// relatives maps a server's own name to the family of schemes whose protocol it speaks.
+var relatives = map[string]string{"valkey": "redis", "valkeys": "rediss", "mariadb": "mysql"}
+
+func resolveRelative(scheme string) string {
+	driversMu.RLock()
+	defer driversMu.RUnlock()
+	name, _, _ := strings.Cut(scheme, "+")
+	family, isRelative := relatives[name]
+	if _, isRegistered := drivers[scheme]; isRegistered || !isRelative {
+		return scheme
+	}
+	return family + strings.TrimPrefix(scheme, name)
+}
+
 // Register makes URLs of a scheme available to [Open]. params lists the query
 // parameters that open understands; a URL with any other is refused before open
 // is called. Register is meant for init functions, and panics if the scheme is taken.
@@ -96,11 +110,8 @@ func lookup(scheme string) (driver, error) {
 	if d, ok := drivers[scheme]; ok {
 		return d, nil
 	}
-	if scheme == "http" || scheme == "https" {
-		return driver{}, badURL("no store has the scheme %q; for etcd, write etcd:// or etcd+tls://", scheme)
-	}
-	if scheme == "mariadb" {
-		return driver{}, badURL("for MariaDB, write mysql://")
+	if ours := schemeMeantBy(scheme); ours != "" {
+		return driver{}, badURL("no store has the scheme %q; %s", scheme, ours)
 	}
 	family, _, _ := strings.Cut(scheme, "+")
 	pkg, known := bundled[family]

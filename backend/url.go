@@ -35,13 +35,28 @@ var (
 
 // ParseURL parses a store URL. Unlike [url.Parse] it accepts any list of hosts,
 // and its errors quote nothing, since any part of a mistyped URL may be a password.
+//
+// It takes off the quotes and the byte order mark that an env file may leave, and reads
+// valkey:// as redis:// and mariadb:// as mysql://, unless a store has registered those.
 func ParseURL(raw string) (*URL, error) {
-	raw = strings.TrimSpace(raw)
+	raw = unwrap(raw)
 	u, err := parseURL(raw)
 	if err != nil {
 		return nil, adviseOn(raw, err)
 	}
 	return u, nil
+}
+
+func unwrap(raw string) string {
+	raw = strings.TrimSpace(strings.TrimPrefix(raw, "\ufeff"))
+	for _, quote := range []string{`"`, `'`} {
+		rest, opens := strings.CutPrefix(raw, quote)
+		inside, closes := strings.CutSuffix(rest, quote)
+		if opens && closes {
+			return strings.TrimSpace(inside)
+		}
+	}
+	return raw
 }
 
 func parseURL(raw string) (*URL, error) {
@@ -61,7 +76,7 @@ func parseURL(raw string) (*URL, error) {
 		return nil, badURL("the parameters must start with ?")
 	}
 
-	u := &URL{Scheme: strings.ToLower(scheme)}
+	u := &URL{Scheme: resolveRelative(strings.ToLower(scheme))}
 	var err error
 	if at := strings.LastIndex(authority, "@"); at >= 0 {
 		if u.Username, u.Password, err = parseUserinfo(authority[:at]); err != nil {

@@ -23,7 +23,7 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	conns, err := positiveParam(u, "pool_max_conns", maxBatches)
+	conns, err := poolSizeOf(u)
 	if err != nil {
 		return nil, err
 	}

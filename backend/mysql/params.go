@@ -1,6 +1,7 @@
 package mysql
 
 import (
+	"cmp"
 	"fmt"
 	"net/url"
 	"slices"
@@ -27,9 +28,10 @@ var (
 		"rejectReadOnly", "timeTruncate", "tinyInt1IsBool",
 		"autocommit", "innodb_lock_wait_timeout", "max_execution_time", "max_statement_time", "sql_mode", "time_zone",
 		"transaction_isolation", "tx_isolation", "wait_timeout",
+		"pool_timeout", "reconnect", "socket_timeout", // Prisma's and Rails's; the Guard's timeout and retries do their work
 	}
 
-	params = slices.Concat([]string{"connect_timeout", "pool_max_conns", "ssl-mode"}, tlsparams.Names, driverParams, idleParams)
+	params = slices.Concat([]string{"connect_timeout", "connection_limit", "pool_max_conns", "ssl", "ssl-mode", "sslaccept"}, tlsparams.Names, driverParams, idleParams)
 )
 
 // configOf returns the driver's configuration, but for the address.
@@ -58,6 +60,19 @@ func configOf(u *backend.URL) (*gomysql.Config, error) {
 	config.User, config.Passwd, config.DBName = u.Username, u.Password, u.Path
 	config.Logger = &gomysql.NopLogger{} // it would print each lost connection, which the call's error reports too
 	return config, configureTLS(config, u)
+}
+
+// poolSizeOf also takes Prisma's name for it.
+func poolSizeOf(u *backend.URL) (int, error) {
+	byPrisma, err := positiveParam(u, "connection_limit", 0)
+	if err != nil {
+		return 0, err
+	}
+	size, err := positiveParam(u, "pool_max_conns", cmp.Or(byPrisma, maxBatches))
+	if err == nil && byPrisma != 0 && byPrisma != size {
+		return 0, badParam("pool_max_conns is given under two names, with different values")
+	}
+	return size, err
 }
 
 func positiveParam(u *backend.URL, name string, byDefault int) (int, error) {

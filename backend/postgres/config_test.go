@@ -34,7 +34,11 @@ func TestParametersReachThePool(t *testing.T) {
 		"h?ssl=true":                                 func(c config) bool { return c.ConnConfig.TLSConfig != nil && len(c.ConnConfig.Fallbacks) == 0 },
 		"h?sslmode=require&sslaccept=strict":         func(c config) bool { return !c.ConnConfig.TLSConfig.InsecureSkipVerify },
 		"h?ssl=true&sslmode=verify-full":             func(c config) bool { return !c.ConnConfig.TLSConfig.InsecureSkipVerify },
-		"h?sslnegotiation=direct":                    func(c config) bool { return c.ConnConfig.SSLNegotiation == "direct" },
+		"h?sslmode=no-verify": func(c config) bool {
+			return c.ConnConfig.TLSConfig.InsecureSkipVerify && len(c.ConnConfig.Fallbacks) == 0
+		},
+		"h?sslmode=no-verify&sslaccept=strict": func(c config) bool { return !c.ConnConfig.TLSConfig.InsecureSkipVerify },
+		"h?sslnegotiation=direct":              func(c config) bool { return c.ConnConfig.SSLNegotiation == "direct" },
 		"a,b?sslmode=require&ssl_min_protocol_version=TLSv1.3": func(c config) bool {
 			return c.ConnConfig.Fallbacks[0].TLSConfig.MinVersion == tls.VersionTLS13
 		},

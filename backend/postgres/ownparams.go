@@ -34,6 +34,9 @@ func addImplied(keywords, own map[string]string) error {
 	if isOn["pgbouncer"] || keywords["statement_cache_capacity"] == "0" {
 		keywords["default_query_exec_mode"] = cmp.Or(keywords["default_query_exec_mode"], "exec")
 	}
+	if keywords["sslmode"] == "no-verify" { // as node-postgres has it
+		keywords["sslmode"] = "require"
+	}
 	mode := keywords["sslmode"]
 	if isOn["ssl"] || isOn["requiressl"] {
 		if mode == "disable" || mode == "allow" || mode == "prefer" {

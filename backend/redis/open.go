@@ -24,7 +24,7 @@ func init() {
 		"+sentinel": {"sentinel_username", "sentinel_password"},
 	} {
 		backend.Register("redis"+topology, open, slices.Concat(own, common)...)
-		backend.Register("rediss"+topology, open, slices.Concat(own, tlsparams.Names, []string{"skip_verify", "tls_verify_node_host"}, common)...)
+		backend.Register("rediss"+topology, open, slices.Concat(own, tlsparams.Names, []string{"skip_verify", "ssl_cert_reqs", "tls_verify_node_host"}, common)...)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"math"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -79,6 +80,7 @@ func clientParams(o *goredis.UniversalOptions) map[string]setter {
 
 		"unstable_resp3": boolean(new(bool)), // go-redis ignores it too
 		"replica_only":   refuseReplicaOnly,
+		"family":         checkFamily,
 	}
 }
 
@@ -174,4 +176,24 @@ func refuseReplicaOnly(value string) error {
 		return err
 	}
 	return errors.New("is unsafe here: a replica may lack the latest records, so every call must go to the primary")
+}
+
+// checkFamily takes the parameter with which ioredis chooses IPv4 or IPv6. Go tries both.
+func checkFamily(value string) error {
+	if value != "0" && value != "4" && value != "6" {
+		return errors.New("must be 0, 4 or 6")
+	}
+	return nil
+}
+
+// certReqs takes the parameter of redis-py and Celery. To a client, an optional certificate is a required one.
+func certReqs(skipVerify *bool) setter {
+	return func(value string) error {
+		value = strings.TrimPrefix(strings.ToLower(value), "cert_")
+		if value != "none" && value != "optional" && value != "required" {
+			return errors.New("must be required, optional or none")
+		}
+		*skipVerify = value == "none"
+		return nil
+	}
 }

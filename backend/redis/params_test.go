@@ -70,3 +70,18 @@ func TestOurOwnSchemesVerifyEachNodeByItsHost(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyNoneTurnsTheCheckOfCertificatesOff(t *testing.T) {
+	for query, skips := range map[string]bool{
+		"ssl_cert_reqs=required": false, "ssl_cert_reqs=CERT_REQUIRED": false, "ssl_cert_reqs=optional": false, "ssl_cert_reqs=": false,
+		"ssl_cert_reqs=none": true, "ssl_cert_reqs=CERT_NONE&skip_verify=true": true,
+	} {
+		u, err := backend.ParseURL("valkeys://a?family=0&" + query)
+		storetest.Must(t, err)
+		opts, err := clientOptions(u)
+		storetest.Must(t, err)
+		if opts.TLSConfig.InsecureSkipVerify != skips {
+			t.Errorf("with %s, InsecureSkipVerify is %t", query, !skips)
+		}
+	}
+}

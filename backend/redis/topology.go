@@ -65,16 +65,23 @@ func moreAddrs(list string, port int) ([]string, error) {
 	return u.Addrs(port)
 }
 
-// setVerification applies go-redis's parameters for checking the servers' certificates.
+// setVerification applies other clients' parameters for checking the servers' certificates.
 func setVerification(opts *goredis.UniversalOptions, u *backend.URL) error {
 	// go-redis's URLs hold every node to the name of the first host, as some managed clusters need.
 	config, byOwnHost := opts.TLSConfig, strings.Contains(u.Scheme, "+")
-	err := set(u.Params, map[string]setter{"skip_verify": boolean(&config.InsecureSkipVerify), "tls_verify_node_host": boolean(&byOwnHost)})
+	var skipsByGoRedis, skipsByRedisPy bool
+	err := set(u.Params, map[string]setter{
+		"skip_verify": boolean(&skipsByGoRedis), "ssl_cert_reqs": certReqs(&skipsByRedisPy), "tls_verify_node_host": boolean(&byOwnHost),
+	})
 	if err != nil {
 		return err
 	}
+	if u.Params["skip_verify"] != "" && u.Params["ssl_cert_reqs"] != "" && skipsByGoRedis != skipsByRedisPy {
+		return invalid("skip_verify and ssl_cert_reqs contradict each other")
+	}
+	config.InsecureSkipVerify = skipsByGoRedis || skipsByRedisPy
 	if config.InsecureSkipVerify && config.RootCAs != nil {
-		return invalid("skip_verify is unsafe beside tls_ca, which it would silently turn off")
+		return invalid("skip_verify is unsafe beside tls_ca, which it would silently turn off; so is ssl_cert_reqs=none")
 	}
 	if !byOwnHost && config.ServerName == "" {
 		config.ServerName, _, err = net.SplitHostPort(opts.Addrs[0])

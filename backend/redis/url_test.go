@@ -49,6 +49,20 @@ func TestOpenRefusesBadURLs(t *testing.T) {
 		"redis://" + dead + "?addr=a:b:c":                                        "addr must be",
 		"redis://" + dead + "?addr=" + dead + "&db=1":                            "only database 0",
 		"redis://" + dead + "?skip_verify=true":                                  `unknown parameter "skip_verify"`,
+		"redis://" + dead + "?ssl_cert_reqs=required":                            `unknown parameter "ssl_cert_reqs"`,
+		"rediss://" + dead + "?ssl_cert_reqs=off":                                "ssl_cert_reqs must be",
+		"rediss://" + dead + "?ssl_cert_reqs=required&skip_verify=true":          "contradict each other",
+		"rediss://" + dead + "?ssl_cert_reqs=none&skip_verify=false":             "contradict each other",
+		"valkey://" + dead + "?family=5":                                         "family must be",
 		"redis+sentinel://" + dead + "/main?master_name=other":                   `unknown parameter "master_name"`,
+	})
+}
+
+func TestAProvidersURLGetsAsFarAsTheServer(t *testing.T) {
+	t.Parallel()
+	dead := testnet.DeadAddr(t)
+	storetest.OpenFails(t, dedup.ErrUnavailable, map[string]string{
+		`"valkey://` + dead + `?family=0"`:             "refused",
+		"rediss://" + dead + "?ssl_cert_reqs=required": "refused",
 	})
 }

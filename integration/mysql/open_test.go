@@ -18,6 +18,7 @@ func pastedURLsWork(s *site) {
 		"readTimeout=1m&writeTimeout=1m&interpolateParams=true&clientFoundRows=true&rejectReadOnly=true&maxAllowedPacket=0",
 		"multiStatements=false&compress=true&connectionAttributes=team:shop,app:web&allowNativePasswords=true&pool_max_conns=1",
 		"autocommit=0&time_zone=%27%2B09%3A00%27&sql_mode=TRADITIONAL&transaction_isolation=%27SERIALIZABLE%27",
+		"reconnect=true&connection_limit=2&pool_timeout=10&socket_timeout=5", "ssl=false",
 		"tls=false", "tls=preferred", "ssl-mode=PREFERRED", "ssl-mode=disabled", "tls=true&allowFallbackToPlaintext=true",
 	} {
 		g, err := dedup.Open(s.Context(), s.url()+"&timeout=1m&"+params)
@@ -49,6 +50,14 @@ func openNamesWhatIsWrong(s *site) {
 		url + "ssl-mode=require":                    "must be one of",
 		url + "ssl-mode=REQUIRED&tls=false":         "either tls or ssl-mode",
 		url + "tls_ca=/nowhere":                     "tls_ca: reading the file",
+		url + "connection_limit=0":                  "connection_limit",
+		url + "connection_limit=1&pool_max_conns=2": "two names",
+		url + "sslaccept=yes":                       "sslaccept must be",
+		url + "ssl=Amazon%20RDS":                    "ssl must be",
+		url + `ssl={"ca":"SECRET"}`:                 "ssl must be",
+		url + `ssl={"minVersion":"TLSv1.3"}`:        "ssl must be",
+		url + "ssl=true&ssl-mode=PREFERRED":         "allows a connection without it",
+		url + "sslaccept=strict&tls=false":          "allows a connection without it",
 		url + "tls=preferred&tls_server_name=db":    "allows a connection without it",
 
 		"mysql+tls://" + dead + "/shop?ssl-mode=DISABLED":             "allows a connection without it",
@@ -60,6 +69,8 @@ func openNamesWhatIsWrong(s *site) {
 		"mysql://dedup:secret@" + s.addr + "/none":     "Unknown database 'none'",
 		"mysql+tls://dedup:SECRET@" + s.addr + "/shop": "does not support TLS",
 		s.url() + "&ssl-mode=REQUIRED":                 "does not support TLS",
+		s.url() + `&ssl={"rejectUnauthorized":false}`:  "does not support TLS",
+		s.url() + "&sslaccept=accept_invalid_certs":    "does not support TLS",
 		s.url() + "&tls=skip-verify":                   "does not support TLS",
 	})
 }
@@ -79,15 +90,25 @@ func TestTLS(t *testing.T) {
 		withScheme + trust, url + trust, url + "tls=true&" + trust, url + "ssl-mode=VERIFY_IDENTITY&" + trust,
 		url + "ssl-mode=VERIFY_CA&tls_server_name=other&" + trust,
 		url + "ssl-mode=REQUIRED", url + "ssl-mode=PREFERRED", url + "tls=skip-verify", url + "tls=preferred",
+		url + "sslaccept=strict&" + trust, url + "ssl=true&" + trust, url + `ssl={"minVersion":"TLSv1.2","rejectUnauthorized":true}&` + trust,
+		url + "sslaccept=accept_invalid_certs", url + `ssl={"rejectUnauthorized":false}`, url + "ssl=true&ssl-mode=REQUIRED",
+		strings.Replace(withScheme, "mysql", "mariadb", 1) + trust,
 		as("known") + trust + "&" + certs.IdentityParams(), as("known") + "tls=registered",
 	} {
 		storetest.OpenStore(t, url)
 	}
 	storetest.OpenFails(t, dedup.ErrUnavailable, map[string]string{
-		url:                 "Access denied",
-		as("known") + trust: "Access denied",
-		withScheme:          "unknown authority",
-		url + "tls=true":    "unknown authority",
+		url:                      "Access denied",
+		as("known") + trust:      "Access denied",
+		withScheme:               "unknown authority",
+		url + "tls=true":         "unknown authority",
+		url + "ssl=true":         "unknown authority",
+		url + "ssl={}":           "unknown authority",
+		url + "sslaccept=strict": "unknown authority",
+		url + "sslaccept=strict&ssl-mode=REQUIRED":                      "unknown authority",
+		url + `ssl={"rejectUnauthorized":true}&tls=skip-verify`:         "unknown authority",
+		url + `ssl={"rejectUnauthorized":false}&tls=true`:               "unknown authority",
+		withScheme + "sslaccept=strict&tls_server_name=other&" + trust:  "wanted to match other",
 		url + "ssl-mode=VERIFY_CA&" + stranger.TrustParam():             "unknown authority",
 		url + "ssl-mode=REQUIRED&" + stranger.TrustParam():              "unknown authority",
 		url + "ssl-mode=VERIFY_IDENTITY&tls_server_name=other&" + trust: "wanted to match other",
