@@ -40,6 +40,7 @@ func newInbox[Tx any](t table[Tx], flaw error) *Inbox[Tx] {
 //
 // Commit tx also if it was not the first, and only then acknowledge. With a synchronous
 // standby, that commit is what shows that the earlier work would outlive a failover.
+// On PostgreSQL, Claim turns synchronous_commit on for tx if it is off.
 //
 // The wait can end in a serialization failure on PostgreSQL, under REPEATABLE READ or SERIALIZABLE,
 // and in a deadlock error on MySQL. Run the transaction again, as for any such failure.

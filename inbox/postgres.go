@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/dedup/dedup/internal/pgsafe"
 	"github.com/dedup/dedup/internal/standby"
 )
 
@@ -41,10 +42,14 @@ type postgres[Tx any] struct {
 }
 
 const (
+	// durablyAwaited is standby.IsAwaited, once the commit has been made durable. An acknowledged message
+	// would be lost with a commit that is not. The CASE makes sure that this comes first.
+	durablyAwaited = `CASE WHEN ` + pgsafe.RaiseCommit + ` = 'local' THEN false ELSE current_setting('synchronous_standby_names') <> '' END`
+
 	// These go round the columns and values of a mark. The statement says whether it made
 	// the mark, and whether commits wait for a standby.
 	markedAs      = `WITH marked AS (INSERT INTO dedup_inbox `
-	whetherMarked = ` ON CONFLICT (key_hash) DO NOTHING RETURNING 1) SELECT EXISTS (SELECT FROM marked), ` + standby.IsAwaited
+	whetherMarked = ` ON CONFLICT (key_hash) DO NOTHING RETURNING 1) SELECT EXISTS (SELECT FROM marked), ` + durablyAwaited
 
 	// insertMark also works on a table without the columns for results.
 	insertMark = markedAs + `(key_hash) VALUES ($1)` + whetherMarked
@@ -60,7 +65,7 @@ const (
 	insertBoundMarks = markedAs + `(key_hash, fingerprint) SELECT substring($1::bytea FROM at FOR 32),
 	nullif(substring($2::bytea FROM at FOR 32), decode(repeat('00', 32), 'hex'))` + whichMarked
 	whichMarked = ` FROM generate_series(1, length($1::bytea), 32) AS at
-	ON CONFLICT (key_hash) DO NOTHING RETURNING key_hash) SELECT string_agg(key_hash, ''::bytea), ` + standby.IsAwaited + ` FROM marked`
+	ON CONFLICT (key_hash) DO NOTHING RETURNING key_hash) SELECT string_agg(key_hash, ''::bytea), ` + durablyAwaited + ` FROM marked`
 
 	// mayUseFingerprint asks the catalog, since a statement that fails would end the caller's transaction.
 	mayUseFingerprint = `SELECT EXISTS (SELECT FROM pg_attribute WHERE attrelid = 'dedup_inbox'::regclass AND attname = 'fingerprint'
@@ -176,7 +181,7 @@ func (p *postgres[Tx]) peek(ctx context.Context, hash []byte) (stored, error) {
 }
 
 func (p *postgres[Tx]) ping(ctx context.Context) error {
-	if _, err := p.alone(ctx, scratchWrite()); err != nil {
+	if _, err := p.alone(ctx, `SELECT `+pgsafe.RaiseCommit+`; `+scratchWrite()); err != nil {
 		return err
 	}
 	// Some drivers cancel the wait for the standby when ctx ends, and the server calls that a success.
@@ -187,7 +192,7 @@ func (p *postgres[Tx]) create(ctx context.Context) error {
 	// IF NOT EXISTS alone fails in a race, and its CREATE INDEX waits for all running work.
 	_, err := p.alone(ctx, `DO $$ BEGIN
 		PERFORM pg_advisory_xact_lock(hashtext('dedup_inbox'));
-		IF to_regclass('dedup_inbox') IS NULL THEN `+schema+` END IF;
+		IF to_regclass('dedup_inbox') IS NULL THEN `+schema+pgsafe.CloseToAPI("dedup_inbox")+` END IF;
 	END $$`)
 	return err
 }

@@ -1,6 +1,9 @@
 package postgres
 
-import "github.com/dedup/dedup/internal/standby"
+import (
+	"github.com/dedup/dedup/internal/pgsafe"
+	"github.com/dedup/dedup/internal/standby"
+)
 
 // Each statement takes arrays, with one element for each call. None of them joins the table: a plan
 // that was cached while the table was small would go on scanning it. A subquery with a lock
@@ -11,7 +14,7 @@ const (
 
 	// These last for the transaction. The server must not keep a cancelled wait for the standby to itself.
 	configure = `SELECT set_config('lock_timeout', $1, true), set_config('client_min_messages', 'warning', true),
-		set_config('enable_seqscan', 'off', true), set_config('plan_cache_mode', 'force_generic_plan', true)`
+		set_config('enable_seqscan', 'off', true), set_config('plan_cache_mode', 'force_generic_plan', true), ` + pgsafe.RaiseCommit
 
 	// A key counts as absent only once its expired row is gone. Left standing, the row could be
 	// revived by a Swap that saw it just in time.

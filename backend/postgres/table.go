@@ -4,6 +4,8 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
+
+	"github.com/dedup/dedup/internal/pgsafe"
 )
 
 // The schema is part of the stored format.
@@ -16,7 +18,7 @@ var schema string
 func (s *Store) createSchema(ctx context.Context) error {
 	_, err := s.pool.Exec(ctx, `DO $$ BEGIN
 		PERFORM pg_advisory_xact_lock(hashtext('dedup_records'));
-		IF to_regclass('dedup_records') IS NULL OR to_regclass('dedup_fences') IS NULL THEN `+schema+` END IF;
+		IF to_regclass('dedup_records') IS NULL OR to_regclass('dedup_fences') IS NULL THEN `+schema+pgsafe.CloseToAPI("dedup_records, dedup_fences")+` END IF;
 	END $$`)
 	if err != nil {
 		return fmt.Errorf("creating the table dedup_records: %w", err)

@@ -236,9 +236,9 @@ func TestOutages(t *testing.T) {
 
 func TestOpenNamesWhatIsWrong(t *testing.T) {
 	t.Parallel()
-	addr, dead := testserver.StartPostgres(t, testserver.Options{Config: []string{"synchronous_commit=off"}}).Addr, testserver.DeadAddr(t)
+	addr, dead := testserver.StartPostgres(t, testserver.Options{Config: []string{"synchronous_commit=off", "fsync=off"}}).Addr, testserver.DeadAddr(t)
 	store := storetest.OpenStore(t, "postgresql://dedup:secret@"+dead+","+addr+"/postgres") // one server is enough
-	if findings, err := store.(backend.Auditor).Audit(t.Context()); !regexp.MustCompile(`^\[{synchronous_commit is off.* true} {synchronous_standby_names.* false}]$`).MatchString(fmt.Sprint(findings)) {
+	if findings, err := store.(backend.Auditor).Audit(t.Context()); !regexp.MustCompile(`^\[{fsync is off.* true} {synchronous_standby_names.* false}]$`).MatchString(fmt.Sprint(findings)) {
 		t.Errorf("Audit = %v, %v", findings, err)
 	}
 	storetest.OpenFails(t, dedup.ErrInvalid, map[string]string{
