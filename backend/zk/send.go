@@ -14,9 +14,24 @@ import (
 
 func (s *Store) send(ctx context.Context, ops []*storekit.Op) error {
 	for _, op := range ops {
-		op.Err = s.repeat(ctx, func() error { return s.tree.apply(ctx, op) })
+		op.Err = s.answer(ctx, op)
 	}
 	return nil
+}
+
+func (s *Store) answer(ctx context.Context, op *storekit.Op) error {
+	apply := func() error { return s.tree.apply(ctx, op) }
+	if op.Kind != storekit.Create {
+		return s.repeat(ctx, apply)
+	}
+	if err := s.throttle.wait(ctx); err != nil {
+		return fmt.Errorf("waiting for expired records to be swept: %w", err)
+	}
+	err := s.repeat(ctx, apply)
+	if err == nil && !bytes.Equal(op.Current, op.Value) {
+		s.throttle.grant(1) // a duplicate has added no record
+	}
+	return err
 }
 
 // apply answers op, or returns errChanged if it must start again.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"path"
 	"slices"
 	"strconv"
 	"sync"
@@ -13,9 +14,12 @@ import (
 )
 
 const (
+	// sweepers is how many shards are swept at a time. Each sweeper has its own part of them.
+	sweepers = 4
+
 	// idlePause follows a shard where there was nothing to remove, so an idle
 	// store makes ten reads a second and sees each shard every 26 s.
-	idlePause = 100 * time.Millisecond
+	idlePause = sweepers * 100 * time.Millisecond
 
 	// restPerRecord is how long a swept shard is left alone for each record that
 	// was still live. All clients together then read about 1,000 live records a
@@ -25,66 +29,125 @@ const (
 	// A large value counts as one more record for each of these.
 	bytesPerRecord = 4 << 10
 
-	sweepBatch = 32
+	// A renewal waits behind the batches that are on their way, so they are limited in records and
+	// in weight. A value's size is known only once it is read, so the last batch stands in for the next.
+	maxSweepBatch  = 128
+	maxSweepWeight = 256
+
+	// A sweeper is behind when a shard has this many expired records, beyond two for each live one.
+	toleratedExpired = 128
+
+	// A sweeper that is behind removes over two in three of the records that it reads.
+	// With one new record for two reads, the expired ones therefore get fewer.
+	readsPerPermit = 2
 )
 
 // sweep removes expired nodes until Close. It only frees memory: to every call,
 // an expired record is absent whether its node is there or not.
 func (s *Store) sweep() {
 	defer close(s.swept)
-	for {
-		// In random order, so that clients seldom meet.
-		for _, shard := range rand.Perm(shardCount) {
-			// After a failure the next round tries again, and callers report the outage.
-			var removed int
-			err := s.repeatUntilDone(s.open, func() (err error) {
-				removed, err = s.tree.sweepShard(s.open, s.tree.shardPath(shard))
-				return err
-			})
-			if err == nil && removed > 0 {
-				continue
-			}
-			select {
-			case <-time.After(idlePause):
-			case <-s.open.Done():
-				return
-			}
+	var wg sync.WaitGroup
+	// Each store has a random order of its own, so that clients seldom meet.
+	parts := slices.Collect(slices.Chunk(rand.Perm(shardCount), shardCount/sweepers))
+	for id, shards := range parts {
+		wg.Go(func() { s.sweepInTurn(id, shards) })
+	}
+	wg.Wait()
+}
+
+func (s *Store) sweepInTurn(id int, shards []int) {
+	w := &sweeper{tree: s.tree, throttle: s.throttle, batchSize: 1}
+	for i := 0; ; i = (i + 1) % len(shards) {
+		var found tally
+		err := s.repeatUntilDone(s.open, func() (err error) {
+			found, err = w.sweepShard(s.open, s.tree.shardPath(shards[i]))
+			return err
+		})
+		// After a failure the next round tries again, and callers report the outage.
+		s.throttle.report(id, err == nil && found.showsBacklog())
+		if err == nil && found.removed > 0 {
+			continue
+		}
+		select {
+		case <-time.After(idlePause):
+		case <-s.open.Done():
+			return
 		}
 	}
 }
 
+// A sweeper sweeps one shard at a time.
+type sweeper struct {
+	tree
+	throttle  *throttle
+	batchSize int
+}
+
+// A tally counts the records of one shard.
+type tally struct{ live, removed int }
+
+// showsBacklog leaves out expired nodes that could not be removed, since to wait would not help with those.
+func (t tally) showsBacklog() bool { return t.removed > 2*t.live+toleratedExpired }
+
 // sweepShard leaves the weight of the surviving records in the shard's own node,
 // whose mtime then says when it was swept. That is how clients share the work.
-func (t tree) sweepShard(ctx context.Context, shard string) (removed int, err error) {
-	data, stat, err := t.conn.Get(shard)
+func (w *sweeper) sweepShard(ctx context.Context, shard string) (found tally, err error) {
+	data, stat, err := w.conn.Get(shard)
 	if err != nil || !sweepDue(data, stat, time.Now()) {
-		return 0, err
+		return found, err
 	}
-	now, err := t.now()
+	now, err := w.now()
 	if err != nil {
-		return 0, err
+		return found, err
 	}
-	keys, _, err := t.conn.Children(shard)
+	keys, _, err := w.conn.Children(shard)
 	if err != nil {
-		return 0, err
+		return found, err
 	}
-	weight := 0
-	for batch := range slices.Chunk(keys, sweepBatch) {
+	liveWeight := 0
+	for len(keys) > 0 {
 		if err := ctx.Err(); err != nil {
-			return removed, err
+			return found, err
 		}
-		var expired []*node
-		for _, n := range t.readAll(shard, batch) {
-			if n.expired(now) {
-				expired = append(expired, n)
-			} else {
-				weight += 1 + len(n.value)/bytesPerRecord
-			}
-		}
-		removed += t.removeEach(expired)
+		batch := keys[:min(w.batchSize, len(keys))]
+		keys = keys[len(batch):]
+		nodes := w.readAll(shard, batch)
+		live, expired := splitByExpiry(nodes, now)
+		liveWeight += weightOf(live)
+		found.live += len(live)
+		found.removed += w.removeExpired(shard, expired, now)
+		w.throttle.grant((len(batch) + readsPerPermit - 1) / readsPerPermit)
+		w.batchSize = nextBatchSize(w.batchSize, nodes)
 	}
-	_, err = t.conn.Set(shard, []byte(strconv.Itoa(weight)), -1)
-	return removed, err
+	_, err = w.conn.Set(shard, []byte(strconv.Itoa(liveWeight)), -1)
+	return found, err
+}
+
+func splitByExpiry(nodes []*node, now int64) (live, expired []*node) {
+	for _, n := range nodes {
+		if n.expired(now) {
+			expired = append(expired, n)
+		} else {
+			live = append(live, n)
+		}
+	}
+	return live, expired
+}
+
+func weightOf(nodes []*node) (weight int) {
+	for _, n := range nodes {
+		weight += 1 + len(n.value)/bytesPerRecord
+	}
+	return weight
+}
+
+// nextBatchSize at most doubles, so that a few small values do not bring on a full batch of large ones.
+func nextBatchSize(size int, read []*node) int {
+	if len(read) == 0 {
+		return size
+	}
+	fitting := maxSweepWeight * len(read) / weightOf(read)
+	return max(min(fitting, 2*size, maxSweepBatch), 1)
 }
 
 // sweepDue uses this machine's clock, which can only change the pace.
@@ -104,6 +167,28 @@ func (t tree) readAll(shard string, keys []string) []*node {
 	}
 	wg.Wait()
 	return slices.DeleteFunc(nodes, func(n *node) bool { return n == nil })
+}
+
+// removeExpired removes those of the nodes that are still expired, and counts them.
+func (t tree) removeExpired(shard string, expired []*node, now int64) int {
+	if len(expired) == 0 {
+		return 0
+	}
+	err := t.remove(expired...)
+	if err == nil {
+		return len(expired)
+	}
+	if !errors.Is(err, errChanged) {
+		return 0
+	}
+	// Another client may have swept them all. To read them again finds that out in one
+	// round trip, where removeEach would take two for each node.
+	keys := make([]string, len(expired))
+	for i, n := range expired {
+		keys[i] = path.Base(n.path)
+	}
+	_, expired = splitByExpiry(t.readAll(shard, keys), now)
+	return t.removeEach(expired)
 }
 
 // removeEach removes those of the nodes that have not changed, and counts them.

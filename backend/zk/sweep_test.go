@@ -1,6 +1,7 @@
 package zk
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -26,6 +27,28 @@ func TestSweepDue(t *testing.T) {
 		stat := &gozk.Stat{NumChildren: c.children, Mtime: now.Add(-c.swept).UnixMilli()}
 		if got := sweepDue([]byte(c.survivors), stat, now); got != c.want {
 			t.Errorf("%s: due = %v", name, got)
+		}
+	}
+}
+
+func TestNextBatchSize(t *testing.T) {
+	nodes := func(count, size int) []*node {
+		return slices.Repeat([]*node{{value: make([]byte, size)}}, count)
+	}
+	for name, c := range map[string]struct {
+		size int
+		read []*node
+		want int
+	}{
+		"it doubles on small values": {4, nodes(4, 100), 8},
+		"up to its limit":            {128, nodes(128, 100), 128},
+		"a shard's short last batch": {128, nodes(3, 100), 128},
+		"large values":               {128, nodes(128, 500<<10), 2},
+		"never nothing":              {1, nodes(1, 1<<20), 1},
+		"all were gone":              {16, nil, 16},
+	} {
+		if got := nextBatchSize(c.size, c.read); got != c.want {
+			t.Errorf("%s: %d, want %d", name, got, c.want)
 		}
 	}
 }

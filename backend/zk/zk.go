@@ -44,9 +44,10 @@ type Options struct {
 type Store struct {
 	*kit
 	tree       tree
+	throttle   *throttle
 	open       context.Context // ends at Close
 	endSweep   context.CancelFunc
-	swept      chan struct{} // closed when the sweeper has ended
+	swept      chan struct{} // closed when the sweepers have ended
 	disconnect func()        // nil on a borrowed connection
 	moveOn     func()        // to another server; nil if there is none, or the connection is borrowed
 	left       atomic.Int64  // the last session that moveOn ended
@@ -62,8 +63,9 @@ func New(conn *gozk.Conn, opts Options) *Store {
 		opts.ACL = gozk.WorldACL(gozk.PermAll)
 	}
 	s := &Store{
-		tree:  tree{conn: conn, root: path.Join("/", cmp.Or(opts.Root, "dedup")), acl: opts.ACL},
-		swept: make(chan struct{}),
+		tree:     tree{conn: conn, root: path.Join("/", cmp.Or(opts.Root, "dedup")), acl: opts.ACL},
+		throttle: newThrottle(),
+		swept:    make(chan struct{}),
 	}
 	// A Multi is all or nothing, so one duplicate would fail a whole batch. Calls go one by one
 	// instead, and the client pipelines them on its connection.

@@ -121,12 +121,7 @@ func TestDrainsAllButLiveRecords(t *testing.T) {
 
 	flooded := time.Now()
 	testserver.Eventually(t, "the sweeper", func() error {
-		var records int32
-		for shard := range 256 {
-			_, stat, err := conn.Exists(fmt.Sprintf("/dedup/%02x", shard))
-			must(t, err)
-			records += stat.NumChildren
-		}
+		records := countRecords(t, conn)
 		if records != 1 {
 			time.Sleep(time.Second)
 			return fmt.Errorf("%d records are left", records)
