@@ -4,7 +4,13 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
+	"slices"
+	"sync"
+	"time"
 
+	"github.com/jackc/pgx/v5"
+
+	"github.com/dedup/dedup/backend/internal/sqlstore"
 	"github.com/dedup/dedup/internal/pgsafe"
 )
 
@@ -29,14 +35,41 @@ func (s *Store) createSchema(ctx context.Context) error {
 const (
 	purgeBatch = 1000
 
+	// Statistics seldom know how many rows have expired. A plan that expects few would read
+	// and sort them all for each batch. These settings last for the transaction.
+	keepToIndexes = `SELECT set_config('enable_sort', 'off', true), set_config('enable_seqscan', 'off', true)`
+
 	// With SKIP LOCKED, purgers share the work, and never wait for a call.
-	purgeExpired = `DELETE FROM dedup_records WHERE key = ANY (ARRAY (
-		SELECT key FROM dedup_records WHERE expires_at <= now() ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))`
+	purgeExpired = `WITH deleted AS (
+		DELETE FROM dedup_records WHERE key = ANY (ARRAY (
+			SELECT key FROM dedup_records WHERE expires_at BETWEEN $1 AND now()
+			ORDER BY expires_at LIMIT $2 FOR UPDATE SKIP LOCKED))
+		RETURNING expires_at)
+		SELECT count(*), coalesce(max(expires_at), $1) FROM deleted`
 )
 
-// purge deletes some expired rows, and reports whether there may be more.
-func (s *Store) purge(ctx context.Context) (more bool) {
-	tag, err := s.pool.Exec(ctx, purgeExpired, purgeBatch)
-	// Under a strict default isolation, a purger fails when it meets a row that has just changed.
-	return tag.RowsAffected() == purgeBatch || codeOf(err) == serializationFailure
+// purge is a [sqlstore.PurgeStep], whose position is an expiry.
+func (s *Store) purge(ctx context.Context, from time.Time, width int) (next time.Time, more bool) {
+	width = sqlstore.FitWidth(width, int(s.pool.Config().MaxConns))
+	reached, mayBeMore := make([]time.Time, width), make([]bool, width)
+	var wg sync.WaitGroup
+	for i := range width {
+		wg.Go(func() { reached[i], mayBeMore[i] = s.deleteExpired(ctx, from) })
+	}
+	wg.Wait()
+	return slices.MaxFunc(reached, time.Time.Compare), slices.Contains(mayBeMore, true)
+}
+
+// deleteExpired deletes one batch, and returns the latest expiry in it.
+func (s *Store) deleteExpired(ctx context.Context, from time.Time) (reached time.Time, more bool) {
+	var deleted int
+	var transaction pgx.Batch
+	transaction.Queue(keepToIndexes)
+	transaction.Queue(purgeExpired, from, purgeBatch).QueryRow(func(row pgx.Row) error { return row.Scan(&deleted, &reached) })
+	err := s.pool.SendBatch(ctx, &transaction).Close()
+	if err != nil {
+		// Under a strict default isolation, a purger fails when it meets a row that has just changed.
+		return from, codeOf(err) == serializationFailure
+	}
+	return reached, deleted == purgeBatch
 }
