@@ -22,14 +22,17 @@ func MySQLSchema() string { return mysqlSchema }
 // MySQL returns the inbox in a MySQL or MariaDB database, which db reaches through github.com/go-sql-driver/mysql.
 // The tables that the work writes to must be InnoDB's, as the inbox's is, or they do not roll back with the mark.
 func MySQL(db *sql.DB) *Inbox[*sql.Tx] {
-	return newInbox(mysql{sqlDatabase{db}}, refuseDrivers(db, errNotMySQL, "github.com/jackc/pgx", "github.com/lib/pq"))
+	return newInbox(mysql{sqlDatabase{db}, &commits{}}, refuseDrivers(db, errNotMySQL, "github.com/jackc/pgx", "github.com/lib/pq"))
 }
 
 // mysql is the table in MySQL.
 //
 // Its statements have their bytes as hexadecimal literals, since the driver would spend a round trip on preparing
 // one with parameters.
-type mysql struct{ sqlDatabase }
+type mysql struct {
+	sqlDatabase
+	commits *commits
+}
 
 const (
 	claimIDSize = 16
@@ -41,7 +44,11 @@ const (
 func (m mysql) claim(ctx context.Context, tx *sql.Tx, hash []byte, with mark) (claim, error) {
 	id := random(claimIDSize)
 	marked, err := m.insertMarks(ctx, tx, hash, id, func([]byte) []byte { return with.column() })
-	return claim{first: len(marked) > 0, pending: pendingOf(marked, id)}, err
+	if err != nil {
+		return claim{}, err
+	}
+	p, err := m.prepareCommit(ctx, tx, hash, marked, id)
+	return claim{first: len(marked) > 0, pending: p}, err
 }
 
 func (m mysql) claimAll(ctx context.Context, tx *sql.Tx, hashes []byte, b bindings) (marked []byte, _ pending, _ error) {
@@ -53,11 +60,21 @@ func (m mysql) claimAll(ctx context.Context, tx *sql.Tx, hashes []byte, b bindin
 		}
 		marked = append(marked, ofPart...)
 	}
-	return marked, pendingOf(marked, id), nil
+	p, err := m.prepareCommit(ctx, tx, hashes, marked, id)
+	return marked, p, err
 }
 
-func pendingOf(marked, id []byte) pending {
-	return pending{ownMark: fmt.Sprintf(`key_hash = x'%x' AND claim_id = x'%x'`, marked[:min(len(marked), sha256.Size)], id)}
+// prepareCommit follows the claim with this id, which has marked some of hashes. The others were duplicates.
+func (m mysql) prepareCommit(ctx context.Context, tx *sql.Tx, hashes, marked, id []byte) (p pending, err error) {
+	p.ownMark = fmt.Sprintf(`key_hash = x'%x' AND claim_id = x'%x'`, marked[:min(len(marked), sha256.Size)], id)
+	if len(marked) == len(hashes) {
+		return p, nil
+	}
+	p.unconfirmed, err = m.awaitsStandby(ctx, tx)
+	if p.unconfirmed && err == nil && len(marked) == 0 { // a commit waits only if its transaction has written
+		err = m.writeScratchMark(ctx, tx)
+	}
+	return p, err
 }
 
 // insertMarks returns those of hashes that had no mark. An INSERT says only how many those are, so they get the claim's random id.
@@ -98,27 +115,24 @@ func marksOf(hashes []byte) string {
 	return `(` + strings.Join(selects, " UNION ALL ") + `) AS hashes STRAIGHT_JOIN dedup_inbox FORCE INDEX (PRIMARY) WHERE key_hash = wanted`
 }
 
-// eachRow runs a query for the hashes and claim ids of some marks.
-func eachRow(ctx context.Context, tx *sql.Tx, query string, see func(hash, claimID []byte)) error {
+// eachRow runs a query for two columns.
+func eachRow(ctx context.Context, tx *sql.Tx, query string, see func(first, second []byte)) error {
 	rows, err := tx.QueryContext(ctx, query)
 	if err != nil {
 		return err
 	}
 	defer rows.Close()
 	for rows.Next() {
-		var hash, claimID []byte
-		if err := rows.Scan(&hash, &claimID); err != nil {
+		var first, second []byte
+		if err := rows.Scan(&first, &second); err != nil {
 			return err
 		}
-		see(hash, claimID)
+		see(first, second)
 	}
 	return rows.Err()
 }
 
-// awaitsStandby has nothing to ask. With the wait point AFTER_SYNC, a mark stays locked until a replica has it.
-func (mysql) awaitsStandby(context.Context, *sql.Tx) (bool, error) { return false, nil }
-
-// keepsFingerprints has nothing to ask either. Every claim here writes that column.
+// keepsFingerprints has nothing to ask. Every claim here writes that column.
 func (mysql) keepsFingerprints(context.Context, *sql.Tx) (bool, error) { return true, nil }
 
 // readFingerprint asks for the lock that the claim has already, since the mark may be newer than the caller's snapshot.
@@ -144,6 +158,7 @@ func (m mysql) alone(ctx context.Context, do func(*sql.Tx) error) (err error) {
 	if err != nil {
 		return err
 	}
+	end = m.commits.inBackground(tx, end)
 	defer func() { end(codeOf(err) == readOnly) }()
 	return do(tx)
 }
@@ -157,9 +172,18 @@ func (m mysql) peek(ctx context.Context, hash []byte) (s stored, err error) {
 }
 
 func (m mysql) ping(ctx context.Context) error {
-	return m.alone(ctx, func(tx *sql.Tx) error {
-		_, err := m.insertMarks(ctx, tx, random(sha256.Size), random(claimIDSize), bindings{}.column)
+	if err := m.commits.awaitAbandoned(ctx, m.db); err != nil {
 		return err
+	}
+	return m.alone(ctx, func(tx *sql.Tx) error {
+		if err := m.writeScratchMark(ctx, tx); err != nil {
+			return err
+		}
+		awaits, err := m.awaitsStandby(ctx, tx)
+		if err != nil || !awaits {
+			return err
+		}
+		return m.commits.run(ctx, tx)
 	})
 }
 
@@ -175,6 +199,9 @@ func (m mysql) create(ctx context.Context) error {
 }
 
 func (m mysql) purge(ctx context.Context, retention time.Duration) (purged int64, err error) {
+	if err := m.commits.awaitAbandoned(ctx, m.db); err != nil {
+		return 0, err
+	}
 	err = m.alone(ctx, func(tx *sql.Tx) error {
 		var hashes []byte
 		err := eachRow(ctx, tx, fmt.Sprintf(`SELECT key_hash, claim_id FROM dedup_inbox FORCE INDEX (dedup_inbox_claimed_at)
@@ -184,12 +211,14 @@ func (m mysql) purge(ctx context.Context, retention time.Duration) (purged int64
 			return err
 		}
 		rows, err := m.exec(ctx, tx, `DELETE dedup_inbox FROM `+marksOf(hashes))
-		if err == nil {
-			if err = tx.Commit(); err == nil {
-				purged = rows
-			}
+		if err != nil {
+			return err
 		}
-		return err
+		if err := m.commits.run(ctx, tx); err != nil {
+			return err
+		}
+		purged = rows
+		return nil
 	})
 	return purged, err
 }

@@ -31,6 +31,9 @@ var (
 )
 
 func (m mysql) begin(ctx context.Context) (*sql.Tx, endFunc, error) {
+	if err := m.commits.awaitAbandoned(ctx, m.db); err != nil {
+		return nil, nil, err
+	}
 	conn, tx, err := m.open(ctx, nil)
 	if err != nil {
 		return nil, nil, err
@@ -56,13 +59,13 @@ func (m mysql) begin(ctx context.Context) (*sql.Tx, endFunc, error) {
 			return nil, nil, err
 		}
 	}
-	return tx, end, nil
+	return tx, m.commits.inBackground(tx, end), nil
 }
 
 func (m mysql) commit(ctx context.Context, tx *sql.Tx, p pending) error {
 	_, err := tx.ExecContext(ctx, `RELEASE SAVEPOINT dedup_inbox`)
 	if err == nil {
-		return tx.Commit()
+		return m.commits.run(ctx, tx)
 	}
 	if mysqlNumberOf(err) != "1305" { // which says that the savepoint is gone
 		return err
@@ -74,7 +77,7 @@ func (m mysql) commit(ctx context.Context, tx *sql.Tx, p pending) error {
 	case err != nil:
 		return err
 	}
-	if err := tx.Commit(); err != nil {
+	if err := m.commits.run(ctx, tx); err != nil {
 		return err
 	}
 	return errCommittedMidway

@@ -96,6 +96,7 @@ func TestMySQL(t *testing.T) {
 		"",
 		"tx_isolation=%27READ-COMMITTED%27&clientFoundRows=true&interpolateParams=true&sql_mode=%27%27&time_zone=%27-11:00%27",
 		"tx_isolation=%27SERIALIZABLE%27&autocommit=0&sql_mode=%27ANSI,TRADITIONAL,NO_BACKSLASH_ESCAPES%27&time_zone=%27%2B11:00%27",
+		"sql_mode=ORACLE",
 	} {
 		for name, test := range map[string]func(mysqlShop, *testing.T){
 			"singles": mysqlShop.singles, "batches": mysqlShop.batches, "results": mysqlShop.results, "purge": mysqlShop.purge,
