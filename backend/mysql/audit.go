@@ -30,7 +30,7 @@ const (
 func (s *Store) Audit(ctx context.Context) ([]backend.Finding, error) {
 	settings, err := s.describe(ctx, showVariables, showStatus)
 	if errors.Is(err, errReadOnly) {
-		return []backend.Finding{{Risk: "read_only is on, so every call fails", Severe: true}}, nil
+		return []backend.Finding{{Risk: "read_only or innodb_read_only is on, so every call fails", Severe: true}}, nil
 	}
 	if err != nil {
 		return nil, err

@@ -2,8 +2,9 @@ package mysql
 
 // checkWritable fails on a read-only server, by an overflow, and so ends a request before it has
 // done anything. The server's own refusal is not enough, because it lets a privileged user write.
-// The setting is a number on some servers and a word on others.
-const checkWritable = `SET @dedup_writable = ~0 + (CONCAT(@@GLOBAL.read_only) NOT IN ('0', 'OFF'))`
+// A reader of Aurora has only innodb_read_only on. The settings are numbers on some servers and words on others.
+const checkWritable = `SET @dedup_writable = ~0 +
+	(CONCAT(@@GLOBAL.read_only) NOT IN ('0', 'OFF') OR CONCAT(@@GLOBAL.innodb_read_only) NOT IN ('0', 'OFF'))`
 
 type setting struct{ name, value string }
 
@@ -17,6 +18,9 @@ var settings = []setting{
 	// These two protect people at a prompt. They would cut a read short, and refuse the purge.
 	{"sql_select_limit", "1000000"},
 	{"sql_safe_updates", "0"},
+	// Otherwise a COMMIT or ROLLBACK may begin another transaction, or close the connection.
+	// The statements have clauses against that, but Vitess cannot parse those.
+	{"completion_type", "'NO_CHAIN'"},
 }
 
 var (
@@ -27,7 +31,7 @@ var (
 
 	// A stricter isolation also locks the gaps between rows, where other batches want to insert.
 	opening = []string{configureSession, `SET TRANSACTION ISOLATION LEVEL READ COMMITTED`, `START TRANSACTION`}
-	// A plain COMMIT or ROLLBACK would do what the session's completion_type says.
-	committing  = []string{`COMMIT AND NO CHAIN NO RELEASE`, restoreSession}
-	rollingBack = []string{`ROLLBACK AND NO CHAIN NO RELEASE`, restoreSession}
+
+	committing  = []string{`COMMIT`, restoreSession}
+	rollingBack = []string{`ROLLBACK`, restoreSession}
 )

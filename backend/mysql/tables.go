@@ -40,8 +40,9 @@ const (
 		CONCAT_WS(' ', IF(data_type LIKE '%int', data_type, column_type), IF(column_key = 'PRI', 'primary key', NULL))
 		FROM information_schema.columns` + ourTables
 	// To partition a table by time, one must add that time to its primary key. A key on a prefix has its length.
+	// The test for NULL is explicit because CONCAT skips a NULL under sql_mode=ORACLE.
 	describeKeys = `SELECT CONCAT('the primary key of ', table_name),
-		GROUP_CONCAT(IFNULL(CONCAT(column_name, '(', sub_part, ')'), column_name) ORDER BY seq_in_index)
+		GROUP_CONCAT(IF(sub_part IS NULL, column_name, CONCAT(column_name, '(', sub_part, ')')) ORDER BY seq_in_index)
 		FROM information_schema.statistics` + ourTables + ` AND index_name = 'PRIMARY' GROUP BY table_name`
 )
 

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -31,7 +33,7 @@ func batchTakesOneRoundTrip(s *site) {
 	proxy := testserver.NewProxy(s.T, s.addr)
 	requests := make(chan struct{}, 100)
 	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
-		if bytes.Contains(request, []byte("'mine")) && bytes.Contains(request, []byte("START TRANSACTION")) && bytes.Contains(request, []byte("COMMIT AND")) {
+		if bytes.Contains(request, []byte("'mine")) && bytes.Contains(request, []byte("START TRANSACTION")) && bytes.Contains(request, []byte(";COMMIT;")) {
 			requests <- struct{}{}
 		}
 		return request
@@ -49,6 +51,32 @@ func batchTakesOneRoundTrip(s *site) {
 	}
 	if len(requests) != 2 {
 		s.Errorf("%d of 2 batches were sent whole", len(requests))
+	}
+}
+
+// Vitess parses no clause after COMMIT or ROLLBACK.
+func transactionsEndWithABareWord(s *site) {
+	proxy, ending := testserver.NewProxy(s.T, s.addr), regexp.MustCompile(`(COMMIT|ROLLBACK)\b[^;]*`)
+	var endings sync.Map
+	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
+		for _, statement := range ending.FindAll(request, -1) {
+			endings.Store(string(statement), true)
+		}
+		return request
+	})
+	store := s.borrow(s.via(proxy.Addr).pool("multiStatements=true&completion_type=2")) // which is RELEASE
+	must(s.T, errOf(store.Create(s.Context(), "k", value, time.Hour)))
+	s.begin(`SELECT * FROM dedup_records WHERE record_key = 'k' FOR UPDATE`)
+	if got := fmt.Sprint(batchtest.Outcomes(batchtest.To(store)(s.Context(), create("k"), create("other")))); got != "[failed new]" {
+		s.Errorf("the batch gave %s", got)
+	}
+	var seen []string
+	for statement := range endings.Range {
+		seen = append(seen, statement.(string))
+	}
+	slices.Sort(seen)
+	if !slices.Equal(seen, []string{"COMMIT", "ROLLBACK"}) {
+		s.Errorf("transactions ended with %q", seen)
 	}
 }
 
@@ -140,7 +168,7 @@ func frozenClientLosesItsLocks(s *site) {
 	frozen := make(chan struct{})
 	var wrote bool
 	proxy.FilterRequests(func(c *testserver.Conn, request []byte) []byte {
-		if wrote = wrote || bytes.Contains(request, []byte("'k'")); wrote && bytes.Contains(request, []byte("COMMIT AND")) {
+		if wrote = wrote || bytes.Contains(request, []byte("'k'")); wrote && bytes.HasSuffix(request, []byte("COMMIT")) {
 			wrote = false
 			close(frozen)
 			<-c.Context().Done()

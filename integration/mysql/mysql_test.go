@@ -129,9 +129,11 @@ func TestOnOneServer(t *testing.T) {
 		"renewals pass a jam":                                 renewalsPassAJam,
 		"fences rise when the clock or the counter is behind": fencesRise,
 		"rows without the commit's reply are no answer":       rowsAloneAreNoAnswer,
-		"lost replies":             lostReplies,
-		"pasted URLs work":         pastedURLsWork,
-		"Open names what is wrong": openNamesWhatIsWrong,
+		"transactions end with a bare word":                   transactionsEndWithABareWord,
+		"tables work in Oracle mode":                          tablesWorkInOracleMode,
+		"lost replies":                                        lostReplies,
+		"pasted URLs work":                                    pastedURLsWork,
+		"Open names what is wrong":                            openNamesWhatIsWrong,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -179,7 +181,7 @@ func borrowedSessionKeepsItsSettings(s *site) {
 		db.SetMaxOpenConns(1)
 		describe := func() (session string) {
 			must(s.T, db.QueryRow(`SELECT CONCAT_WS(' ', CONNECTION_ID(), @@in_transaction, @@tx_isolation, @@innodb_lock_wait_timeout,
-				@@wait_timeout, @@sql_select_limit, @@sql_safe_updates)`).Scan(&session))
+				@@wait_timeout, @@sql_select_limit, @@sql_safe_updates, @@completion_type)`).Scan(&session))
 			return session
 		}
 		before, store := describe(), s.borrow(db)

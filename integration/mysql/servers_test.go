@@ -79,6 +79,17 @@ func TestLeavesAPrimaryThatHasTurnedReadOnly(t *testing.T) {
 	old.await("no write on the old primary", `SELECT count(*) = 0 FROM dedup_records WHERE record_key = 'moved'`)
 }
 
+// A reader of Aurora has this setting, and not read_only.
+func TestPassesOverAServerWithInnoDBReadOnly(t *testing.T) {
+	t.Parallel()
+	reader := testserver.StartMySQL(t, testserver.Options{Config: []string{"innodb-read-only"}})
+	storetest.OpenFails(t, dedup.ErrUnavailable, map[string]string{testserver.MySQLAt(reader.Addr) + "?connect_timeout=60": "may be a replica"})
+	writer := startSite(t)
+	writer.database = "shop"
+	store := writer.via(reader.Addr + "," + writer.addr).open()
+	must(t, errOf(store.Create(t.Context(), "k", value, time.Hour)))
+}
+
 func TestAFullServerIsNotTriedAgain(t *testing.T) {
 	t.Parallel()
 	store := startSite(t, "innodb-file-per-table=OFF", "innodb-data-file-path=ibdata1:12M:autoextend:max:16M").open()

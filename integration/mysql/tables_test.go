@@ -10,6 +10,7 @@ import (
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/mysql"
+	"github.com/dedup/dedup/integration/batchtest"
 	"github.com/dedup/dedup/integration/testserver"
 	"github.com/dedup/dedup/internal/storetest"
 )
@@ -78,6 +79,17 @@ func unsafeTablesAreRefused(s *site) {
 		must(s.T, running.Close())
 		storetest.OpenFails(s.T, dedup.ErrUnavailable, map[string]string{s.url() + "&timeout=1m": flaw})
 	}
+}
+
+func tablesWorkInOracleMode(s *site) {
+	db := s.pool("sql_mode=ORACLE")
+	store := s.borrow(db)
+	batchtest.ActsInOrder(s.T, batchtest.To(store))
+	if findings, err := store.Audit(s.Context()); len(findings) != 1 || findings[0].Severe || err != nil {
+		s.Errorf("Audit = %v, %v", findings, err)
+	}
+	s.exec(`DELETE FROM dedup_records; ALTER TABLE dedup_records DROP PRIMARY KEY, ADD PRIMARY KEY (record_key(8))`)
+	wantFinding(s.T, store, "is record_key(8) and must be record_key", true)
 }
 
 func tablesAreCreatedAgain(s *site) {
