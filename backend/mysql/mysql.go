@@ -39,6 +39,7 @@ type Store struct {
 	*kit
 	db       *sql.DB
 	ownsDB   bool
+	slots    *slots
 	endPurge func()
 
 	tablesChecked atomic.Bool
@@ -58,8 +59,9 @@ type kit = storekit.Store
 func New(db *sql.DB, _ Options) *Store { return start(db, false) }
 
 func start(db *sql.DB, ownsDB bool) *Store {
-	s := &Store{db: db, ownsDB: ownsDB}
 	conns := cmp.Or(db.Stats().MaxOpenConnections, maxBatches) // 0 stands for no limit
+	s := &Store{db: db, ownsDB: ownsDB}
+	s.slots = newSlots(conns, s.runningCommits)
 	s.kit = storekit.New(storekit.Config{
 		Name: "mysql", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(conns, maxBatches),
 		HonorsDeadline: true, Close: s.shutDown, Outer: s,

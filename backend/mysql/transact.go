@@ -15,12 +15,28 @@ type result map[string][]byte
 
 // transact runs statements in one transaction, and returns a result for each query among them.
 func (s *Store) transact(ctx context.Context, statements ...string) ([]result, error) {
-	conn, err := s.db.Conn(ctx)
-	if err != nil {
+	if err := s.slots.take(ctx); err != nil {
 		return nil, err
 	}
-	defer conn.Close()
-	statements = slices.Concat(opening, statements, committing)
+	conn, err := s.db.Conn(ctx)
+	if err != nil {
+		s.slots.release()
+		return nil, err
+	}
+	commit := uniqueCommit()
+	results, err := s.transactOn(ctx, conn, slices.Concat(opening, statements, []string{commit, restoreSession}))
+	_ = conn.Close() // it fails only if conn has been discarded
+	answered := err == nil || codeOf(err) != 0 || errors.Is(err, errReadOnly)
+	if answered {
+		s.slots.release()
+	} else {
+		s.slots.abandon(commit)
+	}
+	return results, err
+}
+
+// transactOn runs the statements of a whole transaction, and runs them again after a deadlock.
+func (s *Store) transactOn(ctx context.Context, conn *sql.Conn, statements []string) ([]result, error) {
 	for {
 		results, err := s.execute(ctx, conn, statements)
 		if err == nil {

@@ -33,7 +33,7 @@ func batchTakesOneRoundTrip(s *site) {
 	proxy := testserver.NewProxy(s.T, s.addr)
 	requests := make(chan struct{}, 100)
 	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
-		if bytes.Contains(request, []byte("'mine")) && bytes.Contains(request, []byte("START TRANSACTION")) && bytes.Contains(request, []byte(";COMMIT;")) {
+		if bytes.Contains(request, []byte("'mine")) && bytes.Contains(request, []byte("START TRANSACTION")) && bytes.Contains(request, []byte(";COMMIT")) {
 			requests <- struct{}{}
 		}
 		return request
@@ -54,13 +54,13 @@ func batchTakesOneRoundTrip(s *site) {
 	}
 }
 
-// Vitess parses no clause after COMMIT or ROLLBACK.
+// Vitess parses no clause after COMMIT or ROLLBACK. A comment may follow.
 func transactionsEndWithABareWord(s *site) {
-	proxy, ending := testserver.NewProxy(s.T, s.addr), regexp.MustCompile(`(COMMIT|ROLLBACK)\b[^;]*`)
+	proxy, ending := testserver.NewProxy(s.T, s.addr), regexp.MustCompile(`(COMMIT|ROLLBACK)\b[^;/]*`)
 	var endings sync.Map
 	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
 		for _, statement := range ending.FindAll(request, -1) {
-			endings.Store(string(statement), true)
+			endings.Store(string(bytes.TrimSpace(statement)), true)
 		}
 		return request
 	})
@@ -168,7 +168,7 @@ func frozenClientLosesItsLocks(s *site) {
 	frozen := make(chan struct{})
 	var wrote bool
 	proxy.FilterRequests(func(c *testserver.Conn, request []byte) []byte {
-		if wrote = wrote || bytes.Contains(request, []byte("'k'")); wrote && bytes.HasSuffix(request, []byte("COMMIT")) {
+		if wrote = wrote || bytes.Contains(request, []byte("'k'")); wrote && bytes.Contains(request, []byte("COMMIT /*")) {
 			wrote = false
 			close(frozen)
 			<-c.Context().Done()

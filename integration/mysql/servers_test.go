@@ -1,6 +1,7 @@
 package mysql_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -51,6 +52,68 @@ func TestEveryKindOfCallWaitsForTheReplica(t *testing.T) {
 			t.Errorf("%s got an answer that the replica lacks", name)
 		}
 		s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = OFF`)
+	}
+}
+
+// The server keeps the connection of a commit that waits, also after its client has closed it.
+func TestAbandonedCommitsCountAgainstThePool(t *testing.T) {
+	t.Parallel()
+	s := startSite(t, slices.Concat(testserver.SemiSync, []string{"rpl-semi-sync-master-enabled=OFF"})...)
+	const commits = ` FROM information_schema.processlist WHERE info LIKE 'COMMIT%'`
+	countCommits := func() (count int) {
+		must(t, s.admin.QueryRow(`SELECT COUNT(*)`+commits).Scan(&count))
+		return count
+	}
+	proxy := testserver.NewProxy(t, s.addr)
+	sent := make(chan *testserver.Conn, 1)
+	proxy.FilterRequests(func(c *testserver.Conn, request []byte) []byte {
+		switch {
+		case bytes.Contains(request, []byte("'abandoned")):
+			sent <- c
+		case bytes.Contains(request, []byte("DELETE dedup_records")): // the purger's commit would wait too
+			c.Cut()
+			return nil
+		}
+		return request
+	})
+	borrowed := s.via(proxy.Addr).pool("multiStatements=true")
+	borrowed.SetMaxOpenConns(1)
+	for size, open := range map[int]func() backend.Store{
+		3: func() backend.Store { return storetest.OpenStore(t, s.via(proxy.Addr).url()+"&pool_max_conns=3") },
+		1: func() backend.Store { return s.borrow(borrowed) },
+	} {
+		store := open()
+		must(t, errOf(store.Get(t.Context(), "k")))
+		s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = ON`) // and there is no replica
+		for countCommits() < size {
+			before, outcome := countCommits(), make(chan error, 1)
+			go func() { outcome <- errOf(store.Create(t.Context(), "abandoned"+rand.Text(), value, time.Hour)) }()
+			conn := <-sent
+			s.await("the commit to wait", fmt.Sprint(`SELECT COUNT(*) > `, before, commits))
+			conn.Cut()
+			<-outcome
+		}
+		for range 10 {
+			ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+			if _, err := store.Create(ctx, rand.Text(), value, time.Hour); err == nil {
+				t.Error("a call got an answer without the replica")
+			}
+			cancel()
+		}
+		if waiting := countCommits(); waiting != size {
+			t.Errorf("%d commits of a pool of %d are waiting", waiting, size)
+		}
+
+		testserver.Eventually(t, "the commits to end", func() error {
+			var id int
+			if s.admin.QueryRow(`SELECT id`+commits+` AND state LIKE 'Waiting for semi-sync ACK%'`).Scan(&id) == nil {
+				_, _ = s.admin.Exec(fmt.Sprint("KILL CONNECTION ", id)) // it may have ended by now
+			}
+			return batchtest.Want(countCommits() == 0)
+		})
+		s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = OFF`)
+		must(t, errOf(store.Create(t.Context(), rand.Text(), value, time.Hour)))
+		must(t, store.Close())
 	}
 }
 
