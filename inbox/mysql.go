@@ -39,6 +39,10 @@ const (
 
 	// listLimit is the most hashes in one statement, which keeps that under 200 KiB.
 	listLimit = 1000
+
+	// classicPlan is for each statement that locks the rows that it reads. MySQL's hypergraph optimizer may
+	// scan a small table despite STRAIGHT_JOIN and FORCE INDEX, and lock other keys. MariaDB ignores the hint.
+	classicPlan = `/*+ SET_VAR(optimizer_switch = 'hypergraph_optimizer=off') */`
 )
 
 func (m mysql) claim(ctx context.Context, tx *sql.Tx, hash []byte, with mark) (claim, error) {
@@ -91,7 +95,7 @@ func (m mysql) insertMarks(ctx context.Context, tx *sql.Tx, hashes, id []byte, f
 
 	// The insert has locked these rows already. A read without locks might not see them, and would fix the work's snapshot.
 	var found int
-	err = eachRow(ctx, tx, `SELECT key_hash, claim_id FROM `+marksOf(hashes)+` LOCK IN SHARE MODE`,
+	err = eachRow(ctx, tx, `SELECT `+classicPlan+` key_hash, claim_id FROM `+marksOf(hashes)+` LOCK IN SHARE MODE`,
 		func(hash, claimID []byte) {
 			if found++; bytes.Equal(claimID, id) {
 				marked = append(marked, hash...)
@@ -137,12 +141,12 @@ func (mysql) keepsFingerprints(context.Context, *sql.Tx) (bool, error) { return 
 
 // readFingerprint asks for the lock that the claim has already, since the mark may be newer than the caller's snapshot.
 func (m mysql) readFingerprint(ctx context.Context, tx *sql.Tx, hash []byte) (column []byte, err error) {
-	err = m.queryRow(ctx, tx, fmt.Sprintf(`SELECT fingerprint FROM dedup_inbox WHERE key_hash = x'%x' LOCK IN SHARE MODE`, hash)).Scan(&column)
+	err = m.queryRow(ctx, tx, fmt.Sprintf(`SELECT `+classicPlan+` fingerprint FROM dedup_inbox WHERE key_hash = x'%x' LOCK IN SHARE MODE`, hash)).Scan(&column)
 	return column, err
 }
 
 func (m mysql) writeResult(ctx context.Context, tx *sql.Tx, hash, result []byte) error {
-	_, err := m.exec(ctx, tx, fmt.Sprintf(`UPDATE dedup_inbox SET result = x'%x' WHERE key_hash = x'%x'`, result, hash))
+	_, err := m.exec(ctx, tx, fmt.Sprintf(`UPDATE `+classicPlan+` dedup_inbox SET result = x'%x' WHERE key_hash = x'%x'`, result, hash))
 	return err
 }
 
@@ -204,13 +208,13 @@ func (m mysql) purge(ctx context.Context, retention time.Duration) (purged int64
 	}
 	err = m.alone(ctx, func(tx *sql.Tx) error {
 		var hashes []byte
-		err := eachRow(ctx, tx, fmt.Sprintf(`SELECT key_hash, claim_id FROM dedup_inbox FORCE INDEX (dedup_inbox_claimed_at)
+		err := eachRow(ctx, tx, fmt.Sprintf(`SELECT `+classicPlan+` key_hash, claim_id FROM dedup_inbox FORCE INDEX (dedup_inbox_claimed_at)
 			WHERE claimed_at < UTC_TIMESTAMP(6) - INTERVAL %d MICROSECOND ORDER BY claimed_at LIMIT %d FOR UPDATE SKIP LOCKED`, retention.Microseconds(), purgeBatch),
 			func(hash, _ []byte) { hashes = append(hashes, hash...) })
 		if err != nil || hashes == nil {
 			return err
 		}
-		rows, err := m.exec(ctx, tx, `DELETE dedup_inbox FROM `+marksOf(hashes))
+		rows, err := m.exec(ctx, tx, `DELETE `+classicPlan+` dedup_inbox FROM `+marksOf(hashes))
 		if err != nil {
 			return err
 		}

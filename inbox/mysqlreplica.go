@@ -32,7 +32,7 @@ func (m mysql) writeScratchMark(ctx context.Context, tx *sql.Tx) error {
 	if _, err := m.insertMarks(ctx, tx, hash, random(claimIDSize), bindings{}.column); err != nil {
 		return err
 	}
-	_, err := m.exec(ctx, tx, fmt.Sprintf(`DELETE FROM dedup_inbox WHERE key_hash = x'%x'`, hash))
+	_, err := m.exec(ctx, tx, fmt.Sprintf(`DELETE `+classicPlan+` FROM dedup_inbox WHERE key_hash = x'%x'`, hash))
 	if mysqlNumberOf(err) == "1142" {
 		return nil // A user who only claims need not have the right to delete. Purge takes this mark like any other.
 	}

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -109,15 +110,16 @@ func TestMySQL(t *testing.T) {
 		}
 	}
 	for name, test := range map[string]func(mysqlShop, *testing.T){
-		"a lost reply to the commit":    mysqlShop.lostCommit,
-		"a caller that hangs up":        mysqlShop.hangUp,
-		"duplicates that give up":       mysqlShop.duplicatesGiveUp,
-		"work that commits":             mysqlShop.workCommits,
-		"a claim after a read":          mysqlShop.claimAfterARead,
-		"a table that refuses marks":    mysqlShop.refusingTable,
-		"few rights, and then readonly": mysqlShop.fewRights,
-		"inbox.SQL by mistake":          mysqlShop.wrongConstructor,
-		"GORM and sqlx":                 mysqlShop.otherLibraries,
+		"a lost reply to the commit":      mysqlShop.lostCommit,
+		"a caller that hangs up":          mysqlShop.hangUp,
+		"duplicates that give up":         mysqlShop.duplicatesGiveUp,
+		"work that commits":               mysqlShop.workCommits,
+		"a claim after a read":            mysqlShop.claimAfterARead,
+		"a table that refuses marks":      mysqlShop.refusingTable,
+		"few rights, and then readonly":   mysqlShop.fewRights,
+		"inbox.SQL by mistake":            mysqlShop.wrongConstructor,
+		"the hypergraph optimizer is off": mysqlShop.hypergraphIsOff,
+		"GORM and sqlx":                   mysqlShop.otherLibraries,
 	} {
 		t.Run(name, func(t *testing.T) { test(newMySQLShop(t, addr, ""), t) })
 	}
@@ -275,6 +277,26 @@ func (s mysqlShop) otherKeysDoNotWait(t *testing.T) {
 		holder := s.hold(t, keys...)
 		must(t, errOf(s.OnceBatch(t.Context(), append(numbered(fmt.Sprint("beside ", size, " "), 50), keys[1]), succeed)))
 		must(t, holder.Commit())
+	}
+}
+
+// MariaDB has no such optimizer, so this looks at the statements. On MySQL, otherKeysDoNotWait shows the harm.
+func (s mysqlShop) hypergraphIsOff(t *testing.T) {
+	locksWhatItReads := regexp.MustCompile(`LOCK IN SHARE MODE|UPDATE|DELETE`)
+	var locking atomic.Int64
+	s.proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
+		if locksWhatItReads.Match(request) {
+			locking.Add(1)
+			if !bytes.Contains(request, []byte("hypergraph_optimizer=off")) {
+				t.Errorf("the server may plan this as it likes: %q", request)
+			}
+		}
+		return request
+	})
+	ctx := t.Context()
+	must(t, errors.Join(s.Ping(ctx), errOf(inbox.Do(ctx, s.Inbox, "k", one)), errOf(s.Purge(ctx, time.Microsecond))))
+	if locking.Load() == 0 {
+		t.Error("no statement has locked a row")
 	}
 }
 
