@@ -61,7 +61,7 @@ func New(db *sql.DB, _ Options) *Store { return start(db, false) }
 func start(db *sql.DB, ownsDB bool) *Store {
 	conns := cmp.Or(db.Stats().MaxOpenConnections, maxBatches) // 0 stands for no limit
 	s := &Store{db: db, ownsDB: ownsDB}
-	s.slots = newSlots(conns, s.runningCommits)
+	s.slots = newSlots(conns, s.runningTags)
 	s.kit = storekit.New(storekit.Config{
 		Name: "mysql", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(conns, maxBatches),
 		HonorsDeadline: true, Close: s.shutDown, Outer: s,

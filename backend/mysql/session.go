@@ -32,5 +32,6 @@ var (
 	// A stricter isolation also locks the gaps between rows, where other batches want to insert.
 	opening = []string{configureSession, `SET TRANSACTION ISOLATION LEVEL READ COMMITTED`, `START TRANSACTION`}
 
+	committing  = []string{`COMMIT`, restoreSession}
 	rollingBack = []string{`ROLLBACK`, restoreSession}
 )

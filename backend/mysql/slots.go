@@ -12,35 +12,45 @@ import (
 // This file limits the server's connections that a store holds, including those that it has given up on.
 //
 // While a commit waits for a semi-synchronous replica, the server keeps its connection, also after the client
-// has closed it. The pool would open another for each batch, until the replica itself could not connect.
+// has closed it, and so it does for a retry that waits for that commit's rows. The pool would open
+// another for each batch, until the replica itself could not connect.
 // So a transaction needs a slot, and one that ends without an answer keeps its slot. When none is free, one
-// waiter at a time asks the server which of those commits it still has, and frees the slots of the others.
+// waiter at a time asks the server which of those transactions it still has, and frees the slots of the others.
 // After a failover the new server has none, so the store goes on at once.
 
 const (
-	// recheckPause follows a check that has found a commit still running.
+	// recheckPause follows a check that has found a transaction still running.
 	recheckPause = 250 * time.Millisecond
 	// checkTimeout keeps a silent connection from holding up the next check.
 	checkTimeout = 5 * time.Second
 
-	commitPrefix = `COMMIT /* dedup `
+	// A tag is a comment before each statement of one transaction, by which the server's list of sessions shows it.
+	tagStart, tagEnd = `/* dedup `, ` */`
 	// Every user may list their own sessions.
-	listCommits = `SELECT info, NULL FROM information_schema.processlist WHERE info LIKE '` + commitPrefix + `%'`
+	listTags = `SELECT CONCAT(SUBSTRING_INDEX(info, '` + tagEnd + `', 1), '` + tagEnd + `'), NULL
+		FROM information_schema.processlist WHERE info LIKE '` + tagStart + `%'`
 )
 
-// uniqueCommit returns a COMMIT that can be told from all others in the server's list of sessions.
-func uniqueCommit() string { return commitPrefix + rand.Text() + ` */` }
+func newTag() string { return tagStart + rand.Text() + tagEnd }
+
+func withTag(tag string, statements []string) []string {
+	tagged := make([]string, len(statements))
+	for i, statement := range statements {
+		tagged[i] = tag + " " + statement
+	}
+	return tagged
+}
 
 // slots has one slot for each connection of the pool.
 type slots struct {
 	taken chan struct{}
-	// running returns the server's COMMIT statements, as the names of a result.
+	// running returns the tags of the server's statements, as the names of a result.
 	running func(context.Context) (result, error)
-	// turnToCheck passes on one token, which exists exactly while there are abandoned commits.
+	// turnToCheck passes on one token, which exists exactly while there are abandoned transactions.
 	turnToCheck chan struct{}
 
 	mu        sync.Mutex
-	abandoned []string // COMMIT statements, each of which has a slot
+	abandoned []string // tags, each of which has a slot
 }
 
 func newSlots(size int, running func(context.Context) (result, error)) *slots {
@@ -63,18 +73,18 @@ func (s *slots) take(ctx context.Context) error {
 				return err
 			}
 		case <-ctx.Done():
-			return fmt.Errorf("all connections are busy, or have commits that still wait on the server: %w", ctx.Err())
+			return fmt.Errorf("all connections are busy, or have transactions that still wait on the server: %w", ctx.Err())
 		}
 	}
 }
 
 func (s *slots) release() { <-s.taken }
 
-// abandon leaves the caller's slot to a commit that the server may be running.
-func (s *slots) abandon(commit string) {
+// abandon leaves the caller's slot to a transaction that the server may be running.
+func (s *slots) abandon(tag string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.abandoned = append(s.abandoned, commit)
+	s.abandoned = append(s.abandoned, tag)
 	if len(s.abandoned) == 1 {
 		s.passTurn()
 	}
@@ -82,7 +92,7 @@ func (s *slots) abandon(commit string) {
 
 func (s *slots) passTurn() { s.turnToCheck <- struct{}{} }
 
-// check frees the slots of the abandoned commits that have ended. Its caller has the turn.
+// check frees the slots of the abandoned transactions that have ended. Its caller has the turn.
 func (s *slots) check(ctx context.Context) error {
 	s.mu.Lock()
 	asked := slices.Clone(s.abandoned) // the answer may be too old for later ones
@@ -92,14 +102,14 @@ func (s *slots) check(ctx context.Context) error {
 		s.passTurn()
 		return err
 	}
-	ended := slices.DeleteFunc(asked, func(commit string) bool {
-		_, isRunning := running[commit]
+	ended := slices.DeleteFunc(asked, func(tag string) bool {
+		_, isRunning := running[tag]
 		return isRunning
 	})
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.abandoned = slices.DeleteFunc(s.abandoned, func(commit string) bool { return slices.Contains(ended, commit) })
+	s.abandoned = slices.DeleteFunc(s.abandoned, func(tag string) bool { return slices.Contains(ended, tag) })
 	for range ended {
 		s.release()
 	}
@@ -109,8 +119,8 @@ func (s *slots) check(ctx context.Context) error {
 	return nil
 }
 
-// runningCommits finds none on a server that refuses to list its sessions, or the store would stop for good.
-func (s *Store) runningCommits(ctx context.Context) (result, error) {
+// runningTags finds none on a server that refuses to list its sessions, or the store would stop for good.
+func (s *Store) runningTags(ctx context.Context) (result, error) {
 	conn, err := s.db.Conn(ctx)
 	if err != nil {
 		return nil, err
@@ -119,7 +129,7 @@ func (s *Store) runningCommits(ctx context.Context) (result, error) {
 	defer func() { _ = s.discard(conn, nil) }()
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	results, err := query(ctx, conn, listCommits)
+	results, err := query(ctx, conn, listTags)
 	if err != nil && codeOf(err) == 0 {
 		return nil, err
 	}

@@ -23,14 +23,14 @@ func (s *Store) transact(ctx context.Context, statements ...string) ([]result, e
 		s.slots.release()
 		return nil, err
 	}
-	commit := uniqueCommit()
-	results, err := s.transactOn(ctx, conn, slices.Concat(opening, statements, []string{commit, restoreSession}))
+	tag := newTag()
+	results, err := s.transactOn(ctx, conn, slices.Concat(opening, withTag(tag, statements), withTag(tag, committing)))
 	_ = conn.Close() // it fails only if conn has been discarded
 	answered := err == nil || codeOf(err) != 0 || errors.Is(err, errReadOnly)
 	if answered {
 		s.slots.release()
 	} else {
-		s.slots.abandon(commit)
+		s.slots.abandon(tag)
 	}
 	return results, err
 }

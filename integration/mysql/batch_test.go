@@ -24,7 +24,7 @@ func create(key string) dispatch.Op { return batchtest.Op(dispatch.Create, key) 
 func (s *site) awaitWaiters(n int) {
 	s.Helper()
 	s.await("calls to wait for the row", fmt.Sprint(`SELECT count(*) = `, n, ` FROM information_schema.processlist
-		WHERE db = DATABASE() AND info LIKE 'INSERT INTO dedup_records%' AND time_ms > 50`))
+		WHERE db = DATABASE() AND info LIKE '/* dedup % INSERT INTO dedup_records%' AND time_ms > 50`))
 }
 
 func batchActsInOrder(s *site) { batchtest.ActsInOrder(s.T, batchtest.To(s.open())) }
@@ -33,7 +33,7 @@ func batchTakesOneRoundTrip(s *site) {
 	proxy := testserver.NewProxy(s.T, s.addr)
 	requests := make(chan struct{}, 100)
 	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
-		if bytes.Contains(request, []byte("'mine")) && bytes.Contains(request, []byte("START TRANSACTION")) && bytes.Contains(request, []byte(";COMMIT")) {
+		if bytes.Contains(request, []byte("'mine")) && bytes.Contains(request, []byte("START TRANSACTION")) && bytes.Contains(request, []byte(" COMMIT;")) {
 			requests <- struct{}{}
 		}
 		return request
@@ -54,13 +54,13 @@ func batchTakesOneRoundTrip(s *site) {
 	}
 }
 
-// Vitess parses no clause after COMMIT or ROLLBACK. A comment may follow.
+// Vitess parses no clause after COMMIT or ROLLBACK.
 func transactionsEndWithABareWord(s *site) {
-	proxy, ending := testserver.NewProxy(s.T, s.addr), regexp.MustCompile(`(COMMIT|ROLLBACK)\b[^;/]*`)
+	proxy, ending := testserver.NewProxy(s.T, s.addr), regexp.MustCompile(`(COMMIT|ROLLBACK)\b[^;]*`)
 	var endings sync.Map
 	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
 		for _, statement := range ending.FindAll(request, -1) {
-			endings.Store(string(bytes.TrimSpace(statement)), true)
+			endings.Store(string(statement), true)
 		}
 		return request
 	})
@@ -126,6 +126,34 @@ func lockedRowFailsNoOtherCall(s *site) {
 	}
 }
 
+// The server goes on waiting for the row after its client has left.
+func abandonedWaitCountsAgainstThePool(s *site) {
+	proxy := testserver.NewProxy(s.T, s.addr)
+	var first atomic.Pointer[testserver.Conn]
+	proxy.FilterRequests(func(c *testserver.Conn, request []byte) []byte {
+		if bytes.Contains(request, []byte("'k'")) {
+			first.CompareAndSwap(nil, c)
+		}
+		return request
+	})
+	store := storetest.OpenStore(s.T, s.via(proxy.Addr).url()+"&pool_max_conns=1")
+	s.begin(`INSERT INTO dedup_records VALUES ('k', 'rival', '2999-01-01')`)
+	outcome := make(chan error, 1)
+	go func() { outcome <- errOf(store.Create(s.Context(), "k", value, time.Hour)) }()
+	s.awaitWaiters(1)
+	first.Load().Cut()
+	<-outcome
+	ctx, cancel := context.WithTimeout(s.Context(), 200*time.Millisecond)
+	defer cancel()
+	_, _ = store.Create(ctx, "k", value, time.Hour) // it fails, whether it is sent or not
+	var waiters int
+	must(s.T, s.admin.QueryRow(`SELECT count(*) FROM information_schema.processlist
+		WHERE db = DATABASE() AND id <> CONNECTION_ID() AND info LIKE '%INSERT INTO dedup_records%'`).Scan(&waiters))
+	if waiters > 1 {
+		s.Errorf("%d transactions of a pool of 1 wait for the row", waiters)
+	}
+}
+
 func duplicatesOutlastARollback(s *site) {
 	stores := []backend.Store{s.open(), s.open(), s.open()}
 	rival := s.begin(`INSERT INTO dedup_records VALUES ('k', 'rival', '2999-01-01')`)
@@ -168,7 +196,7 @@ func frozenClientLosesItsLocks(s *site) {
 	frozen := make(chan struct{})
 	var wrote bool
 	proxy.FilterRequests(func(c *testserver.Conn, request []byte) []byte {
-		if wrote = wrote || bytes.Contains(request, []byte("'k'")); wrote && bytes.Contains(request, []byte("COMMIT /*")) {
+		if wrote = wrote || bytes.Contains(request, []byte("'k'")); wrote && bytes.HasSuffix(request, []byte("COMMIT")) {
 			wrote = false
 			close(frozen)
 			<-c.Context().Done()

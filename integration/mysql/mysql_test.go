@@ -131,9 +131,10 @@ func TestOnOneServer(t *testing.T) {
 		"rows without the commit's reply are no answer":       rowsAloneAreNoAnswer,
 		"transactions end with a bare word":                   transactionsEndWithABareWord,
 		"tables work in Oracle mode":                          tablesWorkInOracleMode,
-		"lost replies":                                        lostReplies,
-		"pasted URLs work":                                    pastedURLsWork,
-		"Open names what is wrong":                            openNamesWhatIsWrong,
+		"an abandoned wait counts against the pool":           abandonedWaitCountsAgainstThePool,
+		"lost replies":             lostReplies,
+		"pasted URLs work":         pastedURLsWork,
+		"Open names what is wrong": openNamesWhatIsWrong,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

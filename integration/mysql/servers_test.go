@@ -59,7 +59,7 @@ func TestEveryKindOfCallWaitsForTheReplica(t *testing.T) {
 func TestAbandonedCommitsCountAgainstThePool(t *testing.T) {
 	t.Parallel()
 	s := startSite(t, slices.Concat(testserver.SemiSync, []string{"rpl-semi-sync-master-enabled=OFF"})...)
-	const commits = ` FROM information_schema.processlist WHERE info LIKE 'COMMIT%'`
+	const commits = ` FROM information_schema.processlist WHERE info LIKE '%COMMIT'`
 	countCommits := func() (count int) {
 		must(t, s.admin.QueryRow(`SELECT COUNT(*)`+commits).Scan(&count))
 		return count
