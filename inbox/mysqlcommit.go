@@ -48,7 +48,7 @@ func (c *commits) run(ctx context.Context, tx *sql.Tx) error {
 	defer c.mu.Unlock()
 	c.abandoned = append(c.abandoned, commit)
 	go func() {
-		<-outcome
+		<-outcome //nolint:errcheck // the caller has been told that the outcome is unknown
 		c.forget(commit)
 	}()
 	return ctx.Err()
