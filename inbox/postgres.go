@@ -22,6 +22,7 @@ var schema string
 
 // Schema returns the SQL that creates the table in PostgreSQL, or adds the columns that an existing
 // one lacks. It is for your migrations, and can be run again. It is part of the stored format.
+// On Supabase it also closes the table to the roles of the public API.
 func Schema() string { return schema }
 
 // SQL returns the inbox in a PostgreSQL database, through database/sql with any driver.
@@ -192,7 +193,7 @@ func (p *postgres[Tx]) create(ctx context.Context) error {
 	// IF NOT EXISTS alone fails in a race, and its CREATE INDEX waits for all running work.
 	_, err := p.alone(ctx, `DO $$ BEGIN
 		PERFORM pg_advisory_xact_lock(hashtext('dedup_inbox'));
-		IF to_regclass('dedup_inbox') IS NULL THEN `+schema+pgsafe.CloseToAPI("dedup_inbox")+` END IF;
+		IF to_regclass('dedup_inbox') IS NULL THEN `+schema+` END IF;
 	END $$`)
 	return err
 }

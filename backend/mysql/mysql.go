@@ -1,5 +1,5 @@
 // Package mysql is a store in a MySQL or MariaDB table, for teams that run nothing else.
-// It is tested on MariaDB. Its SQL is also documented for MySQL 8, but has not been run there.
+// It is tested on MariaDB and MySQL 9. Its SQL is also documented for MySQL 8, but has not been run there.
 //
 // Its answers outlive a failover only with semi-synchronous replication that never times out.
 // It is not safe on a cluster in which several servers take writes. It commits by itself, so to
@@ -25,7 +25,7 @@ import (
 const (
 	// A call takes twice the bytes that it does on PostgreSQL. On a narrow link, larger batches hold up renewals.
 	maxBatch = 128
-	// maxBatches is how many connections the store uses, if its pool has as many.
+	// maxBatches is how many connections the calls use, if the pool can spare as many.
 	maxBatches = 10
 )
 
@@ -39,7 +39,7 @@ type Store struct {
 	*kit
 	db       *sql.DB
 	ownsDB   bool
-	slots    *slots
+	slots    *sqlstore.Slots[string] // by tag
 	endPurge func()
 
 	tablesChecked atomic.Bool
@@ -61,9 +61,9 @@ func New(db *sql.DB, _ Options) *Store { return start(db, false) }
 func start(db *sql.DB, ownsDB bool) *Store {
 	conns := cmp.Or(db.Stats().MaxOpenConnections, maxBatches) // 0 stands for no limit
 	s := &Store{db: db, ownsDB: ownsDB}
-	s.slots = newSlots(conns, s.runningTags)
+	s.slots = sqlstore.NewSlots(conns, s.runningTags)
 	s.kit = storekit.New(storekit.Config{
-		Name: "mysql", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(conns, maxBatches),
+		Name: "mysql", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(s.slots.Size(), maxBatches),
 		HonorsDeadline: true, Close: s.shutDown, Outer: s,
 	})
 	s.endPurge = sqlstore.StartPurger(s.purge)
@@ -72,6 +72,7 @@ func start(db *sql.DB, ownsDB bool) *Store {
 
 func (s *Store) shutDown() error {
 	s.endPurge()
+	s.slots.Close()
 	if s.ownsDB {
 		_ = s.db.Close() // it fails if a server has gone and cannot be told goodbye, which is no harm
 	}

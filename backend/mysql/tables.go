@@ -2,6 +2,7 @@ package mysql
 
 import (
 	"context"
+	"database/sql"
 	_ "embed"
 	"errors"
 	"fmt"
@@ -64,7 +65,11 @@ func (s *Store) ensureTables(ctx context.Context) error {
 
 func (s *Store) createTables(ctx context.Context) error {
 	for statement := range strings.SplitSeq(strings.TrimSuffix(strings.TrimSpace(schema), ";"), ";") {
-		if _, err := s.db.ExecContext(ctx, statement); err != nil {
+		err := s.withConn(ctx, func(conn *sql.Conn, tag string) error {
+			_, err := conn.ExecContext(ctx, tag+" "+statement)
+			return err
+		})
+		if err != nil {
 			return fmt.Errorf("creating the tables dedup_records and dedup_fences: %w", err)
 		}
 	}

@@ -14,25 +14,34 @@ import (
 type result map[string][]byte
 
 // transact runs statements in one transaction, and returns a result for each query among them.
-func (s *Store) transact(ctx context.Context, statements ...string) ([]result, error) {
-	if err := s.slots.take(ctx); err != nil {
-		return nil, err
+func (s *Store) transact(ctx context.Context, statements ...string) (results []result, err error) {
+	err = s.withConn(ctx, func(conn *sql.Conn, tag string) (err error) {
+		results, err = s.transactOn(ctx, conn, slices.Concat(opening, withTag(tag, statements), withTag(tag, committing)))
+		return err
+	})
+	return results, err
+}
+
+// withConn is how the store uses its pool. use must put the tag before each statement that can wait.
+func (s *Store) withConn(ctx context.Context, use func(conn *sql.Conn, tag string) error) error {
+	if err := s.slots.Take(ctx); err != nil {
+		return err
 	}
 	conn, err := s.db.Conn(ctx)
 	if err != nil {
-		s.slots.release()
-		return nil, err
+		s.slots.Release()
+		return err
 	}
 	tag := newTag()
-	results, err := s.transactOn(ctx, conn, slices.Concat(opening, withTag(tag, statements), withTag(tag, committing)))
+	err = use(conn, tag)
 	_ = conn.Close() // it fails only if conn has been discarded
 	answered := err == nil || codeOf(err) != 0 || errors.Is(err, errReadOnly)
 	if answered {
-		s.slots.release()
+		s.slots.Release()
 	} else {
-		s.slots.abandon(tag)
+		s.slots.Abandon(tag, func() {})
 	}
-	return results, err
+	return err
 }
 
 // transactOn runs the statements of a whole transaction, and runs them again after a deadlock.
@@ -91,7 +100,11 @@ func (s *Store) execute(ctx context.Context, conn *sql.Conn, statements []string
 // describe runs queries about the server, and merges their results. A store begins with this, so it
 // first finds out whether a request may have several statements, which the driver does not tell.
 func (s *Store) describe(ctx context.Context, queries ...string) (result, error) {
-	if _, err := s.db.ExecContext(ctx, `DO 0; DO 0`); codeOf(err) == syntaxError {
+	err := s.withConn(ctx, func(conn *sql.Conn, _ string) error {
+		_, err := conn.ExecContext(ctx, `DO 0; DO 0`)
+		return err
+	})
+	if codeOf(err) == syntaxError {
 		s.oneByOne.Store(true)
 	} else if err != nil {
 		return nil, err

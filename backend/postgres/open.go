@@ -14,7 +14,6 @@ import (
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/internal/reach"
 	"github.com/dedup/dedup/internal/param"
-	"github.com/dedup/dedup/internal/pgsafe"
 )
 
 func init() {
@@ -81,13 +80,22 @@ func dialUntil(life context.Context, dial pgconn.DialFunc) pgconn.DialFunc {
 
 // Audit implements [backend.Auditor]. It reports commits that are not synced to disk or that skip the
 // synchronous standby, and a table that is open to a public API, which are severe, and the lack of such a standby.
-func (s *Store) Audit(ctx context.Context) ([]backend.Finding, error) {
-	rows, _ := s.pool.Query(ctx, `
+func (s *Store) Audit(ctx context.Context) (findings []backend.Finding, err error) {
+	err = s.withConn(ctx, func(conn *pgxpool.Conn) (err error) {
+		findings, err = audit(ctx, conn)
+		return err
+	})
+	return findings, err
+}
+
+func audit(ctx context.Context, conn *pgxpool.Conn) ([]backend.Finding, error) {
+	rows, _ := conn.Query(ctx, `
 		SELECT 'fsync is off, so a crash can lose acknowledged records', true
 		WHERE current_setting('fsync') = 'off'
 		UNION ALL
 		SELECT format('the role %1$s of a public API can reach the records; run REVOKE ALL ON dedup_records, dedup_fences FROM %1$s', rolname), true
-		FROM (`+pgsafe.APIRoles+`) AS api WHERE has_table_privilege(rolname, to_regclass('dedup_records'), 'SELECT, INSERT, UPDATE, DELETE')
+		FROM pg_roles WHERE rolname IN ('anon', 'authenticated') AND rolname <> current_user
+			AND has_table_privilege(rolname, to_regclass('dedup_records'), 'SELECT, INSERT, UPDATE, DELETE')
 		UNION ALL
 		SELECT 'synchronous_commit is local, so commits wait for no standby, and a failover can lose acknowledged records',
 			current_setting('synchronous_standby_names') <> ''

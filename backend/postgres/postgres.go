@@ -25,7 +25,7 @@ import (
 
 const (
 	maxBatch = 256
-	// maxBatches is how many connections the store uses, if its pool has as many.
+	// maxBatches is how many connections the calls use, if the pool can spare as many.
 	maxBatches = 10
 )
 
@@ -43,6 +43,11 @@ type Store struct {
 	pool     *pgxpool.Pool
 	hangUp   func() // cuts the pool's connections; nil if the pool is borrowed
 	endPurge func()
+
+	slots *sqlstore.Slots[int32] // by process id
+	// keepsAbandoned has an abandoned session keep its place in the pool too, which would otherwise fill that to reach its minimum.
+	// The pool must have room for the check of the slots, and must be ours, since it cannot close until it has them all back.
+	keepsAbandoned bool
 
 	lastReset      atomic.Pointer[time.Time]
 	replicated     standby.Horizon
@@ -63,8 +68,11 @@ func New(pool *pgxpool.Pool, _ Options) *Store {
 
 func (s *Store) start(pool *pgxpool.Pool) {
 	s.pool = pool
+	size := int(pool.Config().MaxConns)
+	s.slots = sqlstore.NewSlots(size, s.busySessions)
+	s.keepsAbandoned = s.hangUp != nil && size > s.slots.Size()
 	s.kit = storekit.New(storekit.Config{
-		Name: "postgres", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(int(pool.Config().MaxConns), maxBatches),
+		Name: "postgres", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(s.slots.Size(), maxBatches),
 		HonorsDeadline: true, Close: s.shutDown, Outer: s,
 	})
 	s.endPurge = sqlstore.StartPurger(s.purge)
@@ -72,6 +80,7 @@ func (s *Store) start(pool *pgxpool.Pool) {
 
 func (s *Store) shutDown() error {
 	s.endPurge()
+	s.slots.Close()
 	if s.hangUp != nil {
 		// pgx gives a silent server 15 s for each query that it tries to cancel.
 		defer time.AfterFunc(closeGrace, s.hangUp).Stop()

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/internal/sqlstore"
@@ -15,10 +16,11 @@ import (
 
 // A batch that waits for one row holds up all of its calls, and two batches can wait for each other.
 // So it soon gives up, and its calls go alone. They get longer, since they hold no other lock,
-// but the rest of their batch still waits for them. A call that came alone has no limit.
+// but the rest of their batch still waits for them. A call that came alone waits until its deadline.
 const (
 	batchLockTimeout = 100 * time.Millisecond
 	splitLockTimeout = time.Second
+	maxLockTimeout   = 24 * time.Hour // the server takes no more than 24 days
 )
 
 // resetPause spares a borrowed pool's other users, while no server takes writes.
@@ -41,13 +43,23 @@ var errWaitCancelled = errors.New("someone cancelled the wait for the standby, w
 
 func (s *Store) send(ctx context.Context, ops []*storekit.Op) error {
 	if len(ops) == 1 {
-		s.answer(ctx, ops, 0)
+		s.answer(ctx, ops, loneLockTimeout(ctx))
 		return nil
 	}
 	ops = sqlstore.InKeyOrder(ops)
 	s.answer(ctx, ops, batchLockTimeout)
 	sqlstore.ResendAlone(ops, lackedLock, func(alone []*storekit.Op) { s.answer(ctx, alone, splitLockTimeout) })
 	return nil
+}
+
+// loneLockTimeout ends a little after the call. It is for when pgx's request to cancel is lost:
+// retries on one locked row would then keep all of the store's slots for as long as that is locked.
+func loneLockTimeout(ctx context.Context) time.Duration {
+	deadline, has := ctx.Deadline()
+	if !has {
+		return 0
+	}
+	return min(max(time.Until(deadline), 0), maxLockTimeout) + batchLockTimeout
 }
 
 func lackedLock(err error) bool {
@@ -70,12 +82,16 @@ func (s *Store) answer(ctx context.Context, ops []*storekit.Op, lockTimeout time
 
 // commit runs a round, and creates the table first if that is missing.
 func (s *Store) commit(ctx context.Context, r *round) error {
-	err := s.transact(ctx, r)
-	if codeOf(err) == undefinedTable {
-		if err = s.createSchema(ctx); err == nil {
-			err = s.transact(ctx, r)
+	err := s.withConn(ctx, func(conn *pgxpool.Conn) error {
+		err := s.transact(ctx, conn, r)
+		if codeOf(err) != undefinedTable {
+			return err
 		}
-	}
+		if err := createSchema(ctx, conn); err != nil {
+			return err
+		}
+		return s.transact(ctx, conn, r)
+	})
 	switch codeOf(err) {
 	case readOnly:
 		s.reconnect()
@@ -95,12 +111,7 @@ func (s *Store) reconnect() {
 
 // transact sends a round's statements. If the commit's wait for the standby is cancelled, the
 // server reports success with a mere warning, and transact does not.
-func (s *Store) transact(ctx context.Context, r *round) error {
-	conn, err := s.pool.Acquire(ctx)
-	if err != nil {
-		return err
-	}
-	defer conn.Release()
+func (s *Store) transact(ctx context.Context, conn *pgxpool.Conn, r *round) error {
 	before := s.cancelledWaits.Load()
 	if err := conn.SendBatch(ctx, r.statements()).Close(); err != nil {
 		if codeOf(err) != "" && conn.Conn().PgConn().TxStatus() != idle {

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/dedup/dedup/backend/internal/sqlstore"
-	"github.com/dedup/dedup/internal/pgsafe"
 )
 
 // The schema is part of the stored format.
@@ -21,10 +21,10 @@ var schema string
 
 // createSchema takes a lock, since IF NOT EXISTS alone fails when two run it at once.
 // It then looks again, since CREATE INDEX would wait for all writers even with nothing to do.
-func (s *Store) createSchema(ctx context.Context) error {
-	_, err := s.pool.Exec(ctx, `DO $$ BEGIN
+func createSchema(ctx context.Context, conn *pgxpool.Conn) error {
+	_, err := conn.Exec(ctx, `DO $$ BEGIN
 		PERFORM pg_advisory_xact_lock(hashtext('dedup_records'));
-		IF to_regclass('dedup_records') IS NULL OR to_regclass('dedup_fences') IS NULL THEN `+schema+pgsafe.CloseToAPI("dedup_records, dedup_fences")+` END IF;
+		IF to_regclass('dedup_records') IS NULL OR to_regclass('dedup_fences') IS NULL THEN `+schema+` END IF;
 	END $$`)
 	if err != nil {
 		return fmt.Errorf("creating the table dedup_records: %w", err)
@@ -66,7 +66,7 @@ func (s *Store) deleteExpired(ctx context.Context, from time.Time) (reached time
 	var transaction pgx.Batch
 	transaction.Queue(keepToIndexes)
 	transaction.Queue(purgeExpired, from, purgeBatch).QueryRow(func(row pgx.Row) error { return row.Scan(&deleted, &reached) })
-	err := s.pool.SendBatch(ctx, &transaction).Close()
+	err := s.withConn(ctx, func(conn *pgxpool.Conn) error { return conn.SendBatch(ctx, &transaction).Close() })
 	if err != nil {
 		// Under a strict default isolation, a purger fails when it meets a row that has just changed.
 		return from, codeOf(err) == serializationFailure

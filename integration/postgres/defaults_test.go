@@ -3,6 +3,7 @@ package postgres_test
 import (
 	"context"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -90,17 +91,28 @@ func TestOurTablesAreNotOpenToAPublicAPI(t *testing.T) {
 	must(t, errOf(pool.Exec(ctx, `CREATE ROLE anon; CREATE ROLE authenticated; CREATE ROLE app;
 		ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT ALL ON TABLES TO anon, authenticated, app;
 		ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT ALL ON SEQUENCES TO anon, authenticated, app`)))
-	store := storetest.OpenStore(t, patient(url))
-	must(t, inbox.Pgx(pool).CreateTable(ctx))
-
-	for role, want := range map[string]int{"anon": 0, "authenticated": 0, "app": 3} {
-		var granted int
-		must(t, pool.QueryRow(ctx, `SELECT count(DISTINCT relname) FROM pg_class, aclexplode(relacl)
-			WHERE relname LIKE 'dedup%' AND grantee = $1::text::regrole`, role).Scan(&granted))
-		if granted != want {
-			t.Errorf("%s has rights to %d of our tables and sequences, want %d", role, granted, want)
+	wantClosed := func(how string) {
+		for role, want := range map[string]int{"anon": 0, "authenticated": 0, "app": 3} {
+			var granted int
+			must(t, pool.QueryRow(ctx, `SELECT count(DISTINCT relname) FROM pg_class, aclexplode(relacl)
+				WHERE relname LIKE 'dedup%' AND grantee = $1::text::regrole`, role).Scan(&granted))
+			if granted != want {
+				t.Errorf("%s has rights to %d of the tables and sequences made %s, want %d", role, granted, how, want)
+			}
 		}
 	}
+	schema, err := os.ReadFile("../../backend/postgres/schema.sql")
+	must(t, err)
+	// Migration tools, such as goose, end a statement at each line that ends with a semicolon.
+	for statement := range strings.SplitSeq(string(schema)+inbox.Schema(), ";\n") {
+		must(t, errOf(pool.Exec(ctx, statement)))
+	}
+	wantClosed("by hand")
+	must(t, errOf(pool.Exec(ctx, `DROP TABLE dedup_records, dedup_inbox; DROP SEQUENCE dedup_fences`)))
+
+	store := storetest.OpenStore(t, patient(url))
+	must(t, inbox.Pgx(pool).CreateTable(ctx))
+	wantClosed("by the library")
 
 	warnsOfAnon := func() bool {
 		findings, err := store.(backend.Auditor).Audit(ctx)
