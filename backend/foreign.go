@@ -21,11 +21,11 @@ var foreignForms = []struct {
 	},
 	{
 		regexp.MustCompile(`(?i)^(jdbc|r2dbc):(\w+:)*postgres`),
-		"this is a URL for Java; write postgres://user:password@host:5432/database?name=value",
+		"this is a URL for Java; write postgres://user:password@host:5432/database?name=value, with sslmode=verify-full for TLS",
 	},
 	{
 		regexp.MustCompile(`(?i)^(jdbc|r2dbc):(\w+:)*(mysql|mariadb)`),
-		"this is a URL for Java; write mysql://user:password@host:3306/database",
+		"this is a URL for Java; write mysql://user:password@host:3306/database, with ?tls=true for TLS",
 	},
 	{
 		regexp.MustCompile(`^[\w+]+://[^/?]*, ?[\w+]+://`),
@@ -48,9 +48,15 @@ func adviseOn(raw string, err error) error {
 }
 
 // schemeMeantBy says what to write for another framework's scheme, such as one of SQLAlchemy's, which names a driver after a plus sign.
+// Where the scheme asks for TLS, so does the advice.
 func schemeMeantBy(scheme string) (advice string) {
 	family, suffix, _ := strings.Cut(scheme, "+")
+	asksForTLS := strings.Contains(suffix, "tls") || strings.Contains(suffix, "ssl")
 	switch {
+	case asksForTLS && bundled[family] == "postgres":
+		return "write postgres:// with ?sslmode=verify-full"
+	case asksForTLS && family == "mysql" && suffix != "tls":
+		return "write mysql+tls://"
 	case scheme == "http" || scheme == "https":
 		return "for etcd, write etcd:// or etcd+tls://"
 	case scheme == "postgis" || bundled[family] == "postgres" && suffix != "":
