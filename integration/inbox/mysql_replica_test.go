@@ -125,6 +125,11 @@ func (s mysqlShop) startWaiting(t *testing.T) {
 }
 
 func (s mysqlShop) stopWaiting(t *testing.T) {
+	if testserver.OracleMySQL { // on which no KILL ends the wait
+		s.run(t, `SET GLOBAL rpl_semi_sync_master_enabled = OFF`)
+		s.awaitCommits(t, 0)
+		return
+	}
 	testserver.Eventually(t, "the commits to end", func() error {
 		var id int
 		if s.admin.QueryRow(`SELECT id FROM `+runningCommits).Scan(&id) != nil {

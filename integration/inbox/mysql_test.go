@@ -26,7 +26,7 @@ import (
 	"github.com/dedup/dedup/mq"
 )
 
-// A mysqlShop is a shop on MariaDB. Its inbox goes through the proxy, and its admin does not.
+// A mysqlShop is a shop on MariaDB or MySQL. Its inbox goes through the proxy, and its admin does not.
 type mysqlShop struct {
 	*inbox.Inbox[*sql.Tx]
 	db, admin *sql.DB
@@ -34,7 +34,7 @@ type mysqlShop struct {
 }
 
 func mysqlAt(t *testing.T, dsn string) *sql.DB {
-	db, err := sql.Open("mysql", dsn)
+	db, err := sql.Open("mysql", testserver.InMySQLDialect(dsn))
 	must(t, err)
 	db.SetMaxIdleConns(16)
 	t.Cleanup(func() { must(t, db.Close()) })
@@ -53,7 +53,7 @@ func newMySQLShop(t *testing.T, addr, params string) mysqlShop {
 
 func (s mysqlShop) run(t *testing.T, statements string) {
 	t.Helper()
-	must(t, errOf(s.admin.ExecContext(t.Context(), statements)))
+	must(t, errOf(s.admin.ExecContext(t.Context(), testserver.InMySQLDialect(statements))))
 }
 
 func (s mysqlShop) order(ctx context.Context) error {
@@ -84,8 +84,12 @@ func (s mysqlShop) hold(t *testing.T, keys ...string) *sql.Tx {
 }
 
 func (s mysqlShop) awaitWaiters(t *testing.T, count int) {
+	schema := "information_schema"
+	if testserver.OracleMySQL {
+		schema = "performance_schema"
+	}
 	testserver.Eventually(t, "transactions to wait", func() error {
-		return s.admin.QueryRow(`SELECT 1 FROM information_schema.global_status
+		return s.admin.QueryRow(`SELECT 1 FROM `+schema+`.global_status
 			WHERE variable_name = 'INNODB_ROW_LOCK_CURRENT_WAITS' AND variable_value = ?`, count).Scan(new(int))
 	})
 }
@@ -93,11 +97,16 @@ func (s mysqlShop) awaitWaiters(t *testing.T, count int) {
 func TestMySQL(t *testing.T) {
 	t.Parallel()
 	addr := testserver.StartMySQL(t, testserver.Options{}).Addr
+	// Each server has a mode that the other lacks.
+	ownMode := "sql_mode=ORACLE"
+	if testserver.OracleMySQL {
+		ownMode = "optimizer_switch=%27hypergraph_optimizer=on%27"
+	}
 	for _, params := range []string{
 		"",
 		"tx_isolation=%27READ-COMMITTED%27&clientFoundRows=true&interpolateParams=true&sql_mode=%27%27&time_zone=%27-11:00%27",
 		"tx_isolation=%27SERIALIZABLE%27&autocommit=0&sql_mode=%27ANSI,TRADITIONAL,NO_BACKSLASH_ESCAPES%27&time_zone=%27%2B11:00%27",
-		"sql_mode=ORACLE",
+		ownMode,
 	} {
 		for name, test := range map[string]func(mysqlShop, *testing.T){
 			"singles": mysqlShop.singles, "batches": mysqlShop.batches, "results": mysqlShop.results, "purge": mysqlShop.purge,
@@ -211,7 +220,7 @@ func (s mysqlShop) results(t *testing.T) {
 func (s mysqlShop) purge(t *testing.T) {
 	ctx := t.Context()
 	s.run(t, `INSERT INTO dedup_inbox (key_hash, claimed_at, claim_id)
-		SELECT UNHEX(SHA2(seq, 256)), UTC_TIMESTAMP() - INTERVAL seq HOUR, '' FROM seq_1_to_2500`)
+		SELECT UNHEX(SHA2(seq, 256)), UTC_TIMESTAMP() - INTERVAL seq HOUR, '' FROM `+testserver.MySQLSeries(2500))
 	must(t, errOf(s.Once(ctx, "fresh", storetest.Nothing)))
 	running := s.hold(t, "3", "running")
 	var purged atomic.Int64
@@ -247,7 +256,7 @@ func (s mysqlShop) holderRollsBack(t *testing.T) {
 
 // A batch handler that names its failures with mq.Partial goes on after an error like this.
 func (s mysqlShop) workIgnoresADeadlock(t *testing.T) {
-	s.run(t, `CREATE TABLE accounts (id INT PRIMARY KEY, cents INT); INSERT INTO accounts SELECT seq, 0 FROM seq_1_to_100`)
+	s.run(t, `CREATE TABLE accounts (id INT PRIMARY KEY, cents INT); INSERT INTO accounts SELECT seq, 0 FROM `+testserver.MySQLSeries(100))
 	rival, err := s.admin.Begin()
 	must(t, err)
 	defer func() { _ = rival.Rollback() }()

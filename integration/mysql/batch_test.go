@@ -24,7 +24,8 @@ func create(key string) dispatch.Op { return batchtest.Op(dispatch.Create, key) 
 func (s *site) awaitWaiters(n int) {
 	s.Helper()
 	s.await("calls to wait for the row", fmt.Sprint(`SELECT count(*) = `, n, ` FROM information_schema.processlist
-		WHERE db = DATABASE() AND info LIKE '/* dedup % INSERT INTO dedup_records%' AND time_ms > 50`))
+		WHERE db = DATABASE() AND info LIKE '/* dedup % INSERT INTO dedup_records%' AND `, byServer(`time_ms > 50`, `id IN (SELECT processlist_id
+			FROM performance_schema.threads JOIN performance_schema.data_lock_waits ON thread_id = requesting_thread_id)`)))
 }
 
 func batchActsInOrder(s *site) { batchtest.ActsInOrder(s.T, batchtest.To(s.open())) }

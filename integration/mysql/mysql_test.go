@@ -41,7 +41,7 @@ type site struct {
 func newSite(t *testing.T, addr string) *site {
 	s := &site{T: t, addr: addr, database: "shop"}
 	database := "d" + strings.ToLower(rand.Text())
-	must(t, errOf(s.pool("").ExecContext(t.Context(), `SET STATEMENT sql_log_bin = 0 FOR CREATE DATABASE `+database)))
+	must(t, errOf(s.pool("sql_log_bin=0").ExecContext(t.Context(), `CREATE DATABASE `+database)))
 	s.database = database
 	s.admin = s.pool("multiStatements=true")
 	return s
@@ -61,8 +61,14 @@ func (s *site) url() string {
 
 func (s *site) open() backend.Store { return storetest.OpenStore(s.T, s.url()) }
 
-func (s *site) pool(params string) *sql.DB {
-	db, err := sql.Open("mysql", "dedup:secret@tcp("+s.addr+")/"+s.database+"?"+params)
+func (s *site) dsn(params string) string {
+	return "dedup:secret@tcp(" + s.addr + ")/" + s.database + "?" + testserver.InMySQLDialect(params)
+}
+
+func (s *site) pool(params string) *sql.DB { return s.poolAt(s.dsn(params)) }
+
+func (s *site) poolAt(dsn string) *sql.DB {
+	db, err := sql.Open("mysql", dsn)
 	must(s.T, err)
 	s.Cleanup(func() { _ = db.Close() })
 	return db
@@ -76,7 +82,7 @@ func (s *site) borrow(db *sql.DB) *mysql.Store {
 
 func (s *site) exec(statements string) {
 	s.Helper()
-	must(s.T, errOf(s.admin.ExecContext(s.Context(), statements)))
+	must(s.T, errOf(s.admin.ExecContext(s.Context(), testserver.InMySQLDialect(statements))))
 }
 
 // begin runs statements in a transaction that stays open.
@@ -143,10 +149,23 @@ func TestOnOneServer(t *testing.T) {
 	}
 }
 
+func byServer(onMariaDB, onMySQL string) string {
+	if testserver.OracleMySQL {
+		return onMySQL
+	}
+	return onMariaDB
+}
+
+func needsMariaDB(t *testing.T, feature string) {
+	if testserver.OracleMySQL {
+		t.Skip("MySQL has no", feature)
+	}
+}
+
 // awkward has a session depart from each default that a careless statement would rest on.
 var awkward = url.Values{
 	"autocommit": {"0"}, "completion_type": {"CHAIN"}, "tx_isolation": {"'SERIALIZABLE'"}, "sql_select_limit": {"1"}, "sql_safe_updates": {"1"},
-	"sql_mode": {"'ANSI,NO_BACKSLASH_ESCAPES,EMPTY_STRING_IS_NULL,SIMULTANEOUS_ASSIGNMENT,PAD_CHAR_TO_FULL_LENGTH'"},
+	"sql_mode": {"'ANSI,NO_BACKSLASH_ESCAPES,PAD_CHAR_TO_FULL_LENGTH" + byServer(",EMPTY_STRING_IS_NULL,SIMULTANEOUS_ASSIGNMENT", ",TRADITIONAL") + "'"},
 	"charset":  {"sjis"}, "clientFoundRows": {"true"}, "parseTime": {"true"}, "columnsWithAlias": {"true"},
 }.Encode()
 
@@ -180,8 +199,10 @@ func borrowedSessionKeepsItsSettings(s *site) {
 	for _, params := range []string{"multiStatements=true", "multiStatements=false"} {
 		db := s.pool(awkward + "&innodb_lock_wait_timeout=77&wait_timeout=777&" + params)
 		db.SetMaxOpenConns(1)
+		inTransactionAndIsolation := byServer(`@@in_transaction, @@tx_isolation`, `(SELECT count(*) FROM performance_schema.events_transactions_current
+			WHERE thread_id = PS_CURRENT_THREAD_ID() AND state = 'ACTIVE'), @@transaction_isolation`)
 		describe := func() (session string) {
-			must(s.T, db.QueryRow(`SELECT CONCAT_WS(' ', CONNECTION_ID(), @@in_transaction, @@tx_isolation, @@innodb_lock_wait_timeout,
+			must(s.T, db.QueryRow(`SELECT CONCAT_WS(' ', CONNECTION_ID(), `+inTransactionAndIsolation+`, @@innodb_lock_wait_timeout,
 				@@wait_timeout, @@sql_select_limit, @@sql_safe_updates, @@completion_type)`).Scan(&session))
 			return session
 		}

@@ -17,7 +17,7 @@ func TestPurgeGoesThroughTheRowsOnce(t *testing.T) {
 	s := startSite(t)
 	// Half of the rows have one expiry, as released keys do.
 	s.exec(mysql.Schema() + `INSERT INTO dedup_records
-		SELECT seq, 'v', TIMESTAMP'2000-01-01 00:00:00' + INTERVAL (seq % 2) * seq * 1000 MICROSECOND FROM seq_1_to_3200`)
+		SELECT seq, 'v', TIMESTAMP'2000-01-01 00:00:00' + INTERVAL (seq % 2) * seq * 1000 MICROSECOND FROM ` + testserver.MySQLSeries(3200))
 	plant := sync.OnceFunc(func() {
 		_, _ = s.admin.Exec(`INSERT INTO dedup_records VALUES ('latecomer', 'v', '1999-01-01')`) // a failure shows in the count
 	})

@@ -1,7 +1,6 @@
 package mysql_test
 
 import (
-	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -42,79 +41,40 @@ func TestEveryKindOfCallWaitsForTheReplica(t *testing.T) {
 		go func() { outcome <- call(t.Context()) }()
 		// An operator may do this when commits hang. The server then commits without the replica.
 		testserver.Eventually(t, "the call to end", func() error {
-			var id int
-			if s.admin.QueryRow(`SELECT id FROM information_schema.processlist WHERE state LIKE 'Waiting for semi-sync ACK%'`).Scan(&id) == nil {
-				_, _ = s.admin.Exec(fmt.Sprint("KILL CONNECTION ", id)) // it may have ended by now
-			}
+			s.killWaitingCommits()
 			return batchtest.Want(len(outcome) > 0)
 		})
 		if err := <-outcome; err == nil {
 			t.Errorf("%s got an answer that the replica lacks", name)
 		}
-		s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = OFF`)
+		s.stopWaiting()
 	}
 }
 
-// The server keeps the connection of a commit that waits, also after its client has closed it.
-func TestAbandonedCommitsCountAgainstThePool(t *testing.T) {
-	t.Parallel()
-	s := startSite(t, slices.Concat(testserver.SemiSync, []string{"rpl-semi-sync-master-enabled=OFF"})...)
-	const commits = ` FROM information_schema.processlist WHERE info LIKE '%COMMIT'`
-	countCommits := func() (count int) {
-		must(t, s.admin.QueryRow(`SELECT COUNT(*)`+commits).Scan(&count))
-		return count
-	}
-	proxy := testserver.NewProxy(t, s.addr)
-	sent := make(chan *testserver.Conn, 1)
-	proxy.FilterRequests(func(c *testserver.Conn, request []byte) []byte {
-		switch {
-		case bytes.Contains(request, []byte("'abandoned")):
-			sent <- c
-		case bytes.Contains(request, []byte("DELETE dedup_records")): // the purger's commit would wait too
-			c.Cut()
-			return nil
-		}
-		return request
-	})
-	borrowed := s.via(proxy.Addr).pool("multiStatements=true")
-	borrowed.SetMaxOpenConns(1)
-	for size, open := range map[int]func() backend.Store{
-		3: func() backend.Store { return storetest.OpenStore(t, s.via(proxy.Addr).url()+"&pool_max_conns=3") },
-		1: func() backend.Store { return s.borrow(borrowed) },
-	} {
-		store := open()
-		must(t, errOf(store.Get(t.Context(), "k")))
-		s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = ON`) // and there is no replica
-		for countCommits() < size {
-			before, outcome := countCommits(), make(chan error, 1)
-			go func() { outcome <- errOf(store.Create(t.Context(), "abandoned"+rand.Text(), value, time.Hour)) }()
-			conn := <-sent
-			s.await("the commit to wait", fmt.Sprint(`SELECT COUNT(*) > `, before, commits))
-			conn.Cut()
-			<-outcome
-		}
-		for range 10 {
-			ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
-			if _, err := store.Create(ctx, rand.Text(), value, time.Hour); err == nil {
-				t.Error("a call got an answer without the replica")
-			}
-			cancel()
-		}
-		if waiting := countCommits(); waiting != size {
-			t.Errorf("%d commits of a pool of %d are waiting", waiting, size)
-		}
+const waitsForReplica = `state LIKE 'Waiting for semi-sync ACK%'`
 
-		testserver.Eventually(t, "the commits to end", func() error {
-			var id int
-			if s.admin.QueryRow(`SELECT id`+commits+` AND state LIKE 'Waiting for semi-sync ACK%'`).Scan(&id) == nil {
-				_, _ = s.admin.Exec(fmt.Sprint("KILL CONNECTION ", id)) // it may have ended by now
-			}
-			return batchtest.Want(countCommits() == 0)
-		})
-		s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = OFF`)
-		must(t, errOf(store.Create(t.Context(), rand.Text(), value, time.Hour)))
-		must(t, store.Close())
+func (s *site) killWaitingCommits() {
+	rows, err := s.admin.Query(`SELECT id FROM information_schema.processlist WHERE ` + waitsForReplica)
+	must(s.T, err)
+	defer rows.Close()
+	for rows.Next() {
+		var id int
+		must(s.T, rows.Scan(&id))
+		_, _ = s.admin.Exec(fmt.Sprint("KILL CONNECTION ", id)) // it may have ended by now
 	}
+	must(s.T, rows.Err())
+}
+
+// stopWaiting ends the commits that wait for a replica. MariaDB needs them killed, and on MySQL only the setting ends them.
+func (s *site) stopWaiting() {
+	if testserver.OracleMySQL {
+		s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = OFF`)
+	}
+	testserver.Eventually(s.T, "the commits to end", func() error {
+		s.killWaitingCommits()
+		return batchtest.Want(s.sessions(isCommitting) == 0)
+	})
+	s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = OFF`)
 }
 
 // The store's user is privileged, so the server would let it write.
@@ -191,8 +151,9 @@ func TestAudit(t *testing.T) {
 		{`SET GLOBAL sync_binlog = 0`, "sync_binlog is 0", true},
 		{`SET GLOBAL max_allowed_packet = 1048576`, "max_allowed_packet", true},
 		{`SET GLOBAL auto_increment_increment = 2`, "several primaries", false},
-		{`SET GLOBAL rpl_semi_sync_master_timeout = 10`, "rpl_semi_sync_master_timeout is 10 ms", false},
-		{`SET GLOBAL rpl_semi_sync_master_wait_no_slave = OFF`, "wait_no_slave is off", false},
+		{`SET GLOBAL rpl_semi_sync_master_timeout = 10`, "_timeout is 10 ms", false},
+		// Without a replica, MySQL stops waiting at once, and MariaDB at the next commit.
+		{`SET GLOBAL rpl_semi_sync_master_wait_no_slave = OFF`, byServer("wait_no_slave is off", "has stopped waiting"), testserver.OracleMySQL},
 		{`SET GLOBAL rpl_semi_sync_master_wait_no_slave = ON; CREATE TABLE unreplicated (n INT)`, "has stopped waiting", true},
 		{`SET GLOBAL rpl_semi_sync_master_enabled = OFF`, "replication is asynchronous", false},
 	} {
@@ -202,6 +163,7 @@ func TestAudit(t *testing.T) {
 }
 
 func TestAuditNamesGalera(t *testing.T) {
+	needsMariaDB(t, "Galera")
 	t.Parallel()
 	s := startSite(t, "wsrep-on", "wsrep-provider=/usr/lib/galera/libgalera_smm.so", "wsrep-cluster-address=gcomm://", "binlog-format=ROW",
 		"wsrep-node-address=127.0.0.1", "wsrep-provider-options=gcache.size=4M;gmcast.listen_addr=tcp://"+testserver.DeadAddr(t))

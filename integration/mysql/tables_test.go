@@ -82,6 +82,7 @@ func unsafeTablesAreRefused(s *site) {
 }
 
 func tablesWorkInOracleMode(s *site) {
+	needsMariaDB(s.T, "sql_mode=ORACLE")
 	db := s.pool("sql_mode=ORACLE")
 	store := s.borrow(db)
 	batchtest.ActsInOrder(s.T, batchtest.To(store))
@@ -117,7 +118,7 @@ func purgeTakesAllButLiveRecords(s *site) {
 	db := s.pool(awkward)
 	store := s.borrow(db)
 	must(s.T, errOf(store.Create(s.Context(), "lasting", value, time.Hour)))
-	s.exec(`INSERT INTO dedup_records SELECT seq, 'v', UTC_TIMESTAMP() FROM seq_1_to_12000;
+	s.exec(`INSERT INTO dedup_records SELECT seq, 'v', UTC_TIMESTAMP() FROM ` + testserver.MySQLSeries(12000) + `;
 		INSERT INTO dedup_records VALUES ('it''s \\', 'v', '1999-01-01'), ('locked', 'v', '1999-01-01')`)
 	rival := s.begin(`SELECT * FROM dedup_records WHERE record_key = 'locked' FOR UPDATE`)
 	s.await("the purge", `SELECT count(*) = 2 FROM dedup_records`)

@@ -36,7 +36,7 @@ func MySQLAt(addr string) string { return "mysql://dedup:secret@" + addr + "/sho
 // MySQLDSN is [MySQLAt] in the form that the driver takes.
 func MySQLDSN(addr string) string { return "dedup:secret@tcp(" + addr + ")/shop" }
 
-// StartMySQL starts a MariaDB server. opts.Config holds settings as name=value, and opts.Certs turns TLS on.
+// StartMySQL starts a MariaDB server, or MySQL if [OracleMySQL]. opts.Config holds settings as name=value, and opts.Certs turns TLS on.
 func StartMySQL(t testing.TB, opts Options) *Server {
 	t.Helper()
 	node := newMySQLNode(t, opts)
@@ -68,12 +68,29 @@ func (n *mysqlNode) start(t testing.TB, opts Options, settings ...string) {
 	if opts.Certs != nil {
 		settings = append(settings, "ssl-cert=../cert.pem", "ssl-key=../key.pem", "ssl-ca=../ca.pem")
 	}
-	argv := []string{"sh", "-c", mysqlScript, "sh"}
+	var flags []string
 	for _, setting := range append(settings, opts.Config...) {
-		argv = append(argv, "--"+setting)
+		flags = append(flags, "--"+InMySQLDialect(setting))
 	}
-	n.launch(t, program{debian: "mariadb-server", argv: argv, files: n.files, requires: []string{"/usr/sbin/mariadbd"}})
-	Eventually(t, "MariaDB", n.ready)
+	server := mariaDBProgram(flags, n.files)
+	if OracleMySQL {
+		server = oracleProgram(flags, n.files)
+	}
+	n.launch(t, server)
+	Eventually(t, server.debian, n.ready)
+}
+
+func mariaDBProgram(flags []string, files map[string]string) program {
+	argv := append([]string{"sh", "-c", mysqlScript, "sh"}, flags...)
+	return program{debian: "mariadb-server", argv: argv, files: files, requires: []string{"/usr/sbin/mariadbd"}}
+}
+
+// MySQLSeries returns a table of the numbers from 1 to count, in the column seq. It takes up to 100,000.
+func MySQLSeries(count int) string {
+	const digits = `(SELECT 0 AS d UNION SELECT 1 UNION SELECT 2 UNION SELECT 3 UNION SELECT 4
+		UNION SELECT 5 UNION SELECT 6 UNION SELECT 7 UNION SELECT 8 UNION SELECT 9)`
+	return fmt.Sprintf(`(SELECT 1 + a.d + 10 * b.d + 100 * c.d + 1000 * e.d + 10000 * f.d AS seq
+		FROM %[1]s a, %[1]s b, %[1]s c, %[1]s e, %[1]s f HAVING seq <= %[2]d) AS series`, digits, count)
 }
 
 // holds returns an error unless the query gives true.
