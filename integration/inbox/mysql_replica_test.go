@@ -163,7 +163,7 @@ func (s mysqlShop) everyCallWaits(t *testing.T) {
 	go func() { committed <- tx.Commit() }()
 	s.awaitCommits(t, 1)
 	s.stopWaiting(t)
-	<-committed
+	<-committed //nolint:errcheck // how a wait that was ended is reported depends on the server
 	if marks := s.count(t, `dedup_inbox`); marks != 2 {
 		t.Errorf("there are %d marks of 2 keys", marks)
 	}

@@ -143,7 +143,9 @@ func abandonedWaitCountsAgainstThePool(s *site) {
 	go func() { outcome <- errOf(store.Create(s.Context(), "k", value, time.Hour)) }()
 	s.awaitWaiters(1)
 	first.Load().Cut()
-	<-outcome
+	if err := <-outcome; err == nil {
+		s.Error("a call whose connection was cut got an answer")
+	}
 	ctx, cancel := context.WithTimeout(s.Context(), 200*time.Millisecond)
 	defer cancel()
 	_, _ = store.Create(ctx, "k", value, time.Hour) // it fails, whether it is sent or not

@@ -62,7 +62,9 @@ func TestAbandonedCommitsCountAgainstThePool(t *testing.T) {
 			conn := <-sent
 			s.await("the commit to wait", fmt.Sprint(`SELECT COUNT(*) = `, waiting, ` FROM information_schema.processlist WHERE `, isCommitting))
 			conn.Cut()
-			<-outcome
+			if err := <-outcome; err == nil {
+				t.Error("a call whose connection was cut got an answer")
+			}
 		}
 		for range 10 {
 			ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
