@@ -1,6 +1,7 @@
 package mysql
 
 import (
+	"encoding/base64"
 	"encoding/hex"
 	"strconv"
 	"strings"
@@ -18,10 +19,16 @@ const (
 	longAgo = `'2000-01-01'`
 )
 
+// minBase64 is the size from which a value's bytes on the link matter. Hex doubles them, and base64 adds a third.
+const minBase64 = 1 << 10
+
 // bytesLiteral gives NULL for nil.
 func bytesLiteral(b []byte) string {
 	if b == nil {
 		return "NULL"
+	}
+	if len(b) >= minBase64 {
+		return "FROM_BASE64('" + base64.StdEncoding.EncodeToString(b) + "')"
 	}
 	return "X'" + hex.EncodeToString(b) + "'"
 }
