@@ -71,6 +71,7 @@ func WithMaxRun(d time.Duration) Option {
 }
 
 // WithTimeout limits one store operation, retries included. The default is 5 s.
+// A large result's wait behind others for the link does not count, so long as the store keeps taking them.
 func WithTimeout(d time.Duration) Option {
 	return func(c *config) error { return call.SetDuration(&c.Timeout, "timeout", d) }
 }

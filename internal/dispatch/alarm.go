@@ -44,8 +44,11 @@ func (l *lane) ring() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := time.Now()
-	calls := len(l.begun) + l.fresh.len() + l.large.line.len() + l.window.calls
+	calls := len(l.begun) + l.fresh.len() + l.large.line.len() + len(l.bulk.line) + l.window.calls
 	l.alarm.at, l.alarm.notSoon = time.Time{}, now.Add(time.Duration(min(calls, maxQueued))*restPerCall)
+	for _, c := range l.bulk.line {
+		l.bulk.restartClock(c)
+	}
 	l.settleAll(func(c *call) error {
 		if !c.cutoff.After(now) {
 			return errPastCutoff
@@ -54,7 +57,7 @@ func (l *lane) ring() {
 		return nil
 	})
 	for _, f := range l.flights {
-		if f.large && l.large.hasStalled(f, now) || !f.large && now.Sub(f.started) >= stallAfter {
+		if l.hasStalled(f, now) {
 			l.dismiss(f)
 		}
 	}

@@ -34,6 +34,9 @@ type Op struct {
 	Key        string
 	Old, Value []byte
 	TTL        time.Duration
+	// LatestOld, if set, gives a bulk write its Old just as it is sent, since the record may have
+	// changed during its wait. It is called under the lane's lock.
+	LatestOld func() []byte
 
 	Current []byte
 	Fence   uint64
@@ -59,6 +62,12 @@ type Terms struct {
 	Patience time.Duration // for the answer, from when the call is sent
 }
 
+// Postponed returns the terms of the same call, had it been asked for so much later.
+func (t Terms) Postponed(by time.Duration) Terms {
+	t.Asked, t.Deadline = t.Asked.Add(by), t.Deadline.Add(by)
+	return t
+}
+
 // A Reply is what came of a call.
 type Reply struct {
 	Current []byte
@@ -67,6 +76,8 @@ type Reply struct {
 
 	// SentAt is no later than the store got the call. It is zero if the store never will.
 	SentAt time.Time
+	// Postponed is how long a bulk write waited in a line that moved. Its deadline was put off by as much.
+	Postponed time.Duration
 	// Outcome is set if the caller's context ended while the call was on its way.
 	// It gets the call's own error, or nil, by the call's cutoff.
 	Outcome <-chan error
@@ -83,10 +94,14 @@ type call struct {
 	serial    uint64 // orders the calls that are due at the same time
 	followers int    // how many more belong in its batch
 
+	// bulkBytes is the size of a bulk write, or of all the calls that it is kept together with. It is 0 for any other call.
+	bulkBytes int
+
 	// The lane's lock guards these.
-	sentAt  time.Time // zero while it is queued
-	cutoff  time.Time // when it fails: its deadline, or the end of its patience once it is sent
-	settled bool      // done has its value, or is about to, or nobody will ever read it
+	postponed time.Duration // see Reply
+	sentAt    time.Time     // zero while it is queued
+	cutoff    time.Time     // when it fails: its deadline, or the end of its patience once it is sent
+	settled   bool          // done has its value, or is about to, or nobody will ever read it
 }
 
 // settle fails the call, unless it has ended already. It needs the lane's lock.

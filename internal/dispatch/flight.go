@@ -8,15 +8,24 @@ import (
 	"time"
 )
 
+// A cargo says which line a batch came from, and so what limits it.
+type cargo byte
+
+const (
+	smallCargo cargo = iota // limited by the window
+	largeCargo              // see largeAnswers
+	bulkCargo               // see bulkWrites
+)
+
 // A flight is a batch that has been sent.
 type flight struct {
 	calls  []*call
-	begun  int  // how many of them are Begun
-	bytes  int  // of their values
-	large  bool // its answers are expected to be large
-	awaits int  // the bytes of those answers
+	begun  int // how many of them are Begun
+	bytes  int // of their values
+	cargo  cargo
+	awaits int // the bytes of its large answers
 
-	deliveredBefore int64 // the bytes of large answers that had come when it left
+	deliveredBefore int64 // the bytes of its kind of cargo that had been delivered when it left
 
 	started  time.Time
 	patience time.Duration // the longest of its calls', so that an impatient one fails no other
@@ -70,12 +79,26 @@ func (l *lane) handOn(f *flight) {
 	l.start(l.launch())
 }
 
+// hasStalled needs the lane's lock.
+func (l *lane) hasStalled(f *flight, now time.Time) bool {
+	switch f.cargo {
+	case largeCargo:
+		return l.large.hasStalled(f, now)
+	case bulkCargo:
+		return l.bulk.hasStalled(f, now)
+	default:
+		return now.Sub(f.started) >= stallAfter
+	}
+}
+
 // dismiss needs the lane's lock.
 func (l *lane) dismiss(f *flight) {
 	switch {
 	case f.dismissed:
-	case f.large:
+	case f.cargo == largeCargo:
 		l.large.awaited -= f.awaits
+	case f.cargo == bulkCargo:
+		l.bulk.inFlight -= f.bytes
 	default:
 		l.senders--
 	}
@@ -101,15 +124,15 @@ func (l *lane) land(f *flight) {
 	last := len(l.flights) - 1
 	l.flights[f.index], l.flights[last].index = l.flights[last], f.index
 	l.flights = slices.Delete(l.flights, last, last+1)
-	if !f.large {
-		l.window.remove(f, now, answered, len(l.begun)+l.fresh.len() > 0)
+	hadLarge := l.large.learnSizes(f)
+	switch f.cargo {
+	case smallCargo:
+		l.learnFromSmall(f, now, answered, hadLarge)
+	case largeCargo:
+		l.learnFromLarge(f, now, answered)
+	case bulkCargo:
+		l.learnFromBulk(f, now, answered)
 	}
-	if answered && f.large {
-		l.large.door.count(now, len(f.calls), l.large.line.len())
-	} else if answered {
-		l.door.count(now, len(f.calls)-f.begun, l.fresh.len())
-	}
-	l.learnLink(f, now, answered)
 	f.calls = slices.DeleteFunc(f.calls, func(c *call) (gone bool) {
 		gone, c.settled = c.settled, true
 		return gone
@@ -122,4 +145,16 @@ func (l *lane) land(f *flight) {
 		}
 		c.done <- c.Err
 	}
+}
+
+// learnFromSmall sets the window, the door and the round trip by a batch of small calls that has landed.
+func (l *lane) learnFromSmall(f *flight, now time.Time, answered, hadLarge bool) {
+	l.window.remove(f, now, answered, len(l.begun)+l.fresh.len() > 0)
+	l.large.lastSmall = now
+	if !answered {
+		return
+	}
+	l.door.count(now, len(f.calls)-f.begun, l.fresh.len())
+	sharedLink := hadLarge || l.large.lastLarge.After(f.started) || l.bulk.lastLanded.After(f.started)
+	l.large.learnRoundTrip(max(now.Sub(f.started), 1), f.alone && len(l.flights) == 0 && !sharedLink)
 }

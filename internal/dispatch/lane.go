@@ -16,6 +16,7 @@ type lane struct {
 	begun   byDue
 	fresh   fifo // New calls
 	large   largeAnswers
+	bulk    bulkWrites
 	door    door
 	window  window
 	flights []*flight
@@ -47,6 +48,9 @@ func (l *lane) do(ctx context.Context, op *Op, terms *Terms) Reply {
 func (l *lane) newCall(ctx context.Context, op *Op, terms *Terms) *call {
 	c := l.spare.Get().(*call)
 	c.Op, c.Terms, c.ctx, c.cutoff = *op, *terms, ctx, terms.Deadline
+	if terms.Priority == Begun && op.IsBulk() {
+		c.bulkBytes = op.size()
+	}
 	return c
 }
 
@@ -63,9 +67,9 @@ func (l *lane) await(ctx context.Context, c *call) Reply {
 		}
 	}
 	if err != nil {
-		return Reply{Err: err, SentAt: c.sentAt}
+		return Reply{Err: err, SentAt: c.sentAt, Postponed: c.postponed}
 	}
-	reply := Reply{Current: c.Current, Fence: c.Fence, SentAt: c.sentAt}
+	reply := Reply{Current: c.Current, Fence: c.Fence, SentAt: c.sentAt, Postponed: c.postponed}
 	l.recycle(c)
 	return reply
 }
@@ -96,6 +100,8 @@ func (l *lane) lineUp(c *call) error {
 	switch {
 	case l.queue.closed.Load():
 		return l.queue.errClosed
+	case c.bulkBytes > 0:
+		l.bulk.add(c)
 	case c.Priority == Begun:
 		heap.Push(&l.begun, c)
 	default:
@@ -146,6 +152,7 @@ func (l *lane) settleAll(why func(*call) error) {
 	l.begun.drop(isOver)
 	l.fresh.drop(isOver)
 	l.large.line.drop(isOver)
+	l.bulk.line.drop(isOver)
 	for _, f := range l.flights {
 		for _, c := range f.calls {
 			isOver(c)

@@ -69,7 +69,7 @@ func (l *lane) launchLarge() *flight {
 		l.alarm.set(now, a.restUntil)
 		return nil
 	}
-	f := &flight{large: true, started: now, deliveredBefore: a.delivered}
+	f := &flight{cargo: largeCargo, started: now, deliveredBefore: a.delivered}
 	for a.line.len() > 0 && len(f.calls) < config.MaxBatch {
 		before, key := len(f.calls), a.line.first().Key
 		isDuplicate := before > 0 && f.calls[before-1].Key == key // which shares the answer
@@ -98,35 +98,42 @@ func (a *largeAnswers) learnSizes(f *flight) (found bool) {
 				a.sizes = map[string]int{}
 			}
 			a.sizes[c.Key], found = len(c.Current), true
-		case f.large && c.Err == nil:
+		case f.cargo == largeCargo && c.Err == nil:
 			delete(a.sizes, c.Key)
 		}
 	}
 	return found
 }
 
-// learnLink sets the budget for large answers by a batch that has landed.
-func (l *lane) learnLink(f *flight, now time.Time, answered bool) {
-	a := &l.large
-	took, hadLarge := max(now.Sub(f.started), 1), a.learnSizes(f)
-	if !f.large {
-		linkWasIdle := f.alone && len(l.flights) == 0 && !hadLarge && !a.lastLarge.After(f.started)
-		if a.lastSmall = now; answered && (linkWasIdle || took < a.roundTrip || a.roundTrip == 0) {
-			a.roundTrip, a.lastSample = min(took, a.lastSample), took
-		}
-		return
+// learnRoundTrip takes the time of a batch of small calls.
+func (a *largeAnswers) learnRoundTrip(took time.Duration, linkWasIdle bool) {
+	if linkWasIdle || took < a.roundTrip || a.roundTrip == 0 {
+		a.roundTrip, a.lastSample = min(took, a.lastSample), took
 	}
+}
+
+// learnFromLarge sets the budget by a batch of large answers that has landed.
+func (l *lane) learnFromLarge(f *flight, now time.Time, answered bool) {
+	a, took := &l.large, max(now.Sub(f.started), 1)
 	a.flights--
-	if a.lastLarge = now; answered {
+	a.lastLarge = now
+	if answered {
 		a.delivered += int64(f.awaits)
+		a.door.count(now, len(f.calls), a.line.len())
 	}
-	// What has arrived while f was away shows the link's speed, or at least a speed that it has reached.
-	// So the budget follows what is really in use, and at most doubles with each round trip.
-	arrived, room := float64(a.delivered-f.deliveredBefore), float64(a.roundTrip+queueingAllowed)
-	a.prompt = int(min(arrived*min(room/float64(took), 2), maxLargeBytes))
+	a.prompt = min(promptBytes(a.delivered-f.deliveredBefore, took, a.roundTrip), maxLargeBytes)
 	// A large answer takes up the server, and on some stores the only connection. While small
 	// calls are about, it leaves them twice the time that it took.
 	if l.smallCallsAreAbout(now) {
 		a.restUntil = now.Add(min(2*(took-a.roundTrip), stallAfter))
 	}
+}
+
+// promptBytes returns what the link carries in a round trip and queueingAllowed. The bytes that were
+// delivered while a batch was away show the link's speed, or at least a speed that it has reached.
+// So a budget follows what is really in use, and at most doubles with each round trip.
+//
+// If 500 KiB took 200 ms on a link with a round trip of 5 ms, then 200 KiB are prompt.
+func promptBytes(delivered int64, took, roundTrip time.Duration) int {
+	return int(float64(delivered) * min(float64(roundTrip+queueingAllowed)/float64(took), 2))
 }

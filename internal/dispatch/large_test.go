@@ -57,7 +57,10 @@ func (l *link) send(_ context.Context, ops []*Op) {
 		if op.Err = nil; strings.HasPrefix(op.Key, "large") {
 			op.Current = largeAnswer
 		}
-		size += 100 + len(op.Current)
+		size += 100 + len(op.Value) + len(op.Current)
+		if op.Kind == Swap {
+			op.Current = op.Value // which a store need not send back
+		}
 	}
 	l.mu.Lock()
 	l.busyUntil = time.Now().Add(max(time.Until(l.busyUntil), 0) + time.Duration(8*size)*time.Microsecond/time.Duration(l.megabits))

@@ -33,7 +33,10 @@ func (l *lane) launch() *flight {
 	if f := first(l); f != nil {
 		return f
 	}
-	return second(l)
+	if f := second(l); f != nil {
+		return f
+	}
+	return l.launchBulk()
 }
 
 func (l *lane) launchSmall() *flight {
@@ -41,19 +44,16 @@ func (l *lane) launchSmall() *flight {
 	waiting := len(l.begun) + l.fresh.len()
 	worthWaiting := waiting < config.MaxBatch && l.senders >= minSenders+int(l.window.fastest/senderSpacing)
 	takesBegun := len(l.begun) > 0 && l.hasFlightFor(Begun) && l.window.hasRoom(Begun)
-	takesNew := l.fresh.len() > 0 && l.hasFlightFor(New) && l.window.hasRoom(New)
+	takesNew := l.fresh.len() > 0 && l.hasFlightFor(New) && l.window.hasRoom(New) && !l.bulk.isBackedUp()
 	if worthWaiting || !takesBegun && (!takesNew || len(l.begun) > 0) {
 		return nil
 	}
 
 	f := &flight{calls: make([]*call, 0, min(waiting, config.MaxBatch)), started: time.Now()}
-	fits := func(c *call) bool {
-		return len(f.calls) == 0 || len(f.calls)+c.followers < config.MaxBatch && f.bytes+len(c.Old)+len(c.Value) <= maxBytes
-	}
-	for len(l.begun) > 0 && fits(l.begun[0]) {
+	for len(l.begun) > 0 && l.fits(f, l.begun[0]) {
 		l.board(f, heap.Pop(&l.begun).(*call))
 	}
-	for takesNew && len(l.begun) == 0 && l.fresh.len() > 0 && fits(l.fresh.first()) {
+	for takesNew && len(l.begun) == 0 && l.fresh.len() > 0 && l.fits(f, l.fresh.first()) {
 		l.board(f, l.fresh.pop())
 	}
 	if len(f.calls) == 0 {
@@ -63,6 +63,10 @@ func (l *lane) launchSmall() *flight {
 	l.window.add(f)
 	l.takeOff(f)
 	return f
+}
+
+func (l *lane) fits(f *flight, c *call) bool {
+	return len(f.calls) == 0 || len(f.calls)+c.followers < l.queue.config.MaxBatch && f.bytes+c.size() <= maxBytes
 }
 
 // hasFlightFor keeps a fifth of the batches for Begun calls, so that claims which hang
@@ -91,7 +95,7 @@ func (l *lane) board(f *flight, c *call) {
 		f.begun++
 	}
 	c.sentAt, c.cutoff = f.started, earlier(c.Deadline, f.started.Add(c.Patience))
-	f.calls, f.bytes = append(f.calls, c), f.bytes+len(c.Old)+len(c.Value)
+	f.calls, f.bytes = append(f.calls, c), f.bytes+c.size()
 	f.patience = max(f.patience, c.Patience, minFlightTime)
 	l.alarm.set(f.started, c.cutoff)
 }
@@ -102,7 +106,9 @@ func (l *lane) takeOff(f *flight) {
 		values = context.WithoutCancel(f.calls[0].ctx) // a client's hooks see the trace of a lone call
 	}
 	f.ctx, f.cancel = context.WithDeadline(values, f.started.Add(f.patience))
-	l.large.wentLast = f.large
+	if f.cargo != bulkCargo {
+		l.large.wentLast = f.cargo == largeCargo
+	}
 	f.index, l.flights = len(l.flights), append(l.flights, f)
 }
 

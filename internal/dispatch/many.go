@@ -57,14 +57,26 @@ func (q *Queue) share(ctx context.Context, ops []Op, terms Terms, replies []Repl
 func (l *lane) enqueueAll(calls []*call) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for i, c := range calls {
-		if c.Priority == Begun && len(calls) <= l.queue.config.MaxBatch {
-			l.serial++
-			c.serial, c.followers = l.serial, len(calls)-1-i
-		}
+	if calls[0].Priority == Begun && len(calls) <= l.queue.config.MaxBatch {
+		l.keepTogether(calls)
+	}
+	for _, c := range calls {
 		if err := l.lineUp(c); err != nil {
 			c.settle(err)
 		}
 	}
 	l.start(l.launch())
+}
+
+// keepTogether gives calls neighbouring places in one line. That is the line of bulk writes if any of them is one.
+func (l *lane) keepTogether(calls []*call) {
+	bulkBytes := 0
+	for _, c := range calls {
+		bulkBytes += c.bulkBytes
+	}
+	for i, c := range calls {
+		l.serial++
+		c.serial, c.followers = l.serial, len(calls)-1-i
+		c.bulkBytes = min(bulkBytes, maxBytes)
+	}
 }

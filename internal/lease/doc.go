@@ -34,8 +34,8 @@
 //     goroutine that does so never calls the store, so no store can delay it.
 //  5. A win is reported only with a third of the TTL left. An older one is renewed first.
 //  6. A claim is renewed until its work has returned and its record has had one timeout to
-//     land, also after the caller has hung up. Only Close ends that sooner, and MaxRun
-//     unless the terms keep overdue work.
+//     land, also after the caller has hung up. A large record's wait for the link comes on top. Only
+//     Close ends that sooner, and MaxRun if the work is still running and the terms do not keep it.
 //  7. A record or a release is never dropped to make room. It is tried until the store answers,
 //     or it is too old to be of use. While too many are waiting, claims are refused.
 //  8. A release waits for the outcome of its claim, or it could arrive first. After a stray,
@@ -74,6 +74,6 @@
 //
 // # Locks
 //
-// Lease.mu, dormant.mu and watches.mu are each taken alone. None is held while a store,
-// an observer or a logger is called.
+// Lease.mu, dormant.mu and watches.mu are each taken alone, but for recordLeaves, which the
+// queue calls under its own lock. None is held while a store, an observer or a logger is called.
 package lease

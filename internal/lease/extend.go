@@ -42,8 +42,11 @@ func (l *Lease) tryExtend(a Attempt, goal, ttl time.Duration) (held bool, err er
 	for {
 		reply := a.Do(l.extension(ttl))
 		switch {
-		case reply.Err != nil || !l.adopt(reply.Current):
+		case reply.Err != nil:
+			l.propose(0)
 			return false, reply.Err
+		case !l.adopt(reply.Current):
+			return false, nil
 		case l.lastHorizon() < goal:
 			// An earlier write of ours got there first, and made this one miss.
 		case l.left() < leastUseful(ttl):
@@ -60,6 +63,7 @@ func (l *Lease) extension(ttl time.Duration) dispatch.Op {
 	if next <= old {
 		return dispatch.Op{Kind: dispatch.Get, Key: l.key}
 	}
+	l.propose(next)
 	return dispatch.Op{Kind: dispatch.Swap, Key: l.key, Old: l.claimUntil(old), Value: l.claimUntil(next), TTL: ttl + l.driftAllowance(ttl)}
 }
 

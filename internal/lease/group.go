@@ -87,6 +87,7 @@ func renewAll(a Attempt, leases []*Lease, ttl time.Duration) []error {
 	for i, reply := range a.dueBy(soonestExpiry(leases)).doAll(ops) {
 		switch l := leases[i]; {
 		case reply.Err != nil:
+			l.propose(0)
 			errs[i] = reply.Err
 		case !l.adopt(reply.Current):
 			errs[i] = ErrLost
@@ -156,7 +157,7 @@ func endAll(ctx context.Context, leases []*Lease, endings []Ending, retention ti
 			l.stopKeepers()
 			ops[i] = dispatch.Op{Kind: dispatch.Delete, Key: l.key, Old: l.standing()}
 		} else {
-			ops[i] = dispatch.Op{Kind: dispatch.Swap, Key: l.key, Old: l.standing(), Value: l.recordOf(e.Tag, e.Result), TTL: retention}
+			ops[i] = l.recording(l.recordOf(e.Tag, e.Result), retention)
 		}
 	}
 	var alone sync.WaitGroup

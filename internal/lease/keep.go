@@ -207,16 +207,29 @@ func (k *Keeper) check() time.Duration {
 // renew goes on after the work is cancelled. Work that is slow to stop is safer
 // with its claim than without.
 func (k *Keeper) renew(ctx context.Context) {
-	l, c := k.lease, k.lease.client
-	if !l.terms.KeepsOverdue {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, l.untilMaxRun())
+	if !k.lease.terms.KeepsOverdue {
+		limited, cancel := context.WithTimeout(ctx, k.lease.untilMaxRun())
 		defer cancel()
+		k.renewUntil(limited)
+		if limited.Err() == nil || !k.recording.Load() {
+			return
+		}
+		// MaxRun limits the work, which has ended in time. Its result may still be waiting for the link.
 	}
+	k.renewUntil(ctx)
+}
+
+// renewUntil returns when ctx ends, or the lease is lost.
+func (k *Keeper) renewUntil(ctx context.Context) {
+	l, c := k.lease, k.lease.client
 	var pause time.Duration
 	// Pauses are short enough that a store which comes back late still gets a try before the margin.
 	pauses := backoff{limit: min(Margin(l.terms.TTL), maxPause)}
 	for sleep(ctx, max(pause, k.untilRenewal())) {
+		headStart := k.headStart()
+		if headStart > 0 && !sleep(ctx, headStart) {
+			return
+		}
 		ttl := l.terms.TTL
 		if k.recording.Load() {
 			// Each renewal makes the Swap of a slow record miss, so this one lasts until that has had its time.

@@ -45,10 +45,13 @@ type Lease struct {
 	mu       sync.Mutex
 	lastSeen time.Duration // the horizon of the claim that is thought to stand
 	furthest time.Duration // the furthest horizon seen; replies can come out of order
+	proposed time.Duration // the horizon of a renewal that has had no answer yet, or 0
 	over     bool          // released, or known to be lost
 	fence    uint64        // 0 until asked for
 	keepers  []*Keeper
 	upkeep   func(context.Context) // see AfterEachRenewal
+
+	recordHasLeft bool // a bulk record has been sent
 }
 
 // Key returns the stored key.
@@ -90,6 +93,7 @@ func (l *Lease) adopt(current []byte) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.lastSeen, l.furthest = r.Horizon, max(l.furthest, r.Horizon)
+	l.proposed = 0
 	return true
 }
 

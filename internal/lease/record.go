@@ -95,18 +95,27 @@ func (l *Lease) recordLater(ctx context.Context, start time.Time, err error, don
 
 func (l *Lease) tryRecord(ctx context.Context, done []byte, retention time.Duration) error {
 	var reply dispatch.Reply
-	err := l.client.Retry(ctx, func(a Attempt) error {
+	swap := l.recording(done, retention)
+	create := dispatch.Op{Kind: dispatch.Create, Key: l.key, Value: done, TTL: retention}
+	err := l.client.retryWrite(ctx, &swap, func(a Attempt) error {
 		a = a.dueBy(l.safeUntil())
+		swap.Old = l.standing()
+		op := swap
+		if swap.IsBulk() && l.left() <= 0 {
+			op = create // the claim is probably gone, and a Swap would carry all those bytes in vain
+		}
 		for {
-			reply = a.Do(dispatch.Op{Kind: dispatch.Swap, Key: l.key, Old: l.standing(), Value: done, TTL: retention})
+			reply = a.Do(op)
 			if reply.Err == nil && reply.Current == nil {
 				// The claim has lapsed, but the result still spares a second run.
-				reply = a.Do(dispatch.Op{Kind: dispatch.Create, Key: l.key, Value: done, TTL: retention})
+				reply = a.Do(create)
 			}
 			// If another claim of ours stands, a renewal or a stray got there first.
 			if reply.Err != nil || !l.adopt(reply.Current) {
 				return reply.Err
 			}
+			op = swap
+			op.Old = l.standing()
 		}
 	})
 	if err == nil && !bytes.Equal(reply.Current, done) {

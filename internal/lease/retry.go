@@ -23,6 +23,8 @@ type Attempt struct {
 	ctx    context.Context
 	client *Client
 	terms  dispatch.Terms
+	// postponed sums [dispatch.Reply.Postponed] over the calls of this try. It is nil unless they are bulk writes.
+	postponed *time.Duration
 }
 
 // Begun returns an attempt whose calls are not refused, because they finish what an earlier one began.
@@ -35,9 +37,19 @@ func (a Attempt) dueBy(due time.Time) Attempt {
 
 // Do makes one call.
 func (a Attempt) Do(op dispatch.Op) dispatch.Reply {
-	reply := a.client.queue.Do(a.ctx, op, a.terms)
+	reply := a.client.queue.Do(a.ctx, op, a.currentTerms())
+	if a.postponed != nil {
+		*a.postponed += reply.Postponed
+	}
 	a.checkReply(op.Kind, &reply)
 	return reply
+}
+
+func (a Attempt) currentTerms() dispatch.Terms {
+	if a.postponed == nil {
+		return a.terms
+	}
+	return a.terms.Postponed(*a.postponed)
 }
 
 // doAll makes calls on distinct keys at once.
@@ -67,6 +79,15 @@ func (c *Client) Retry(ctx context.Context, try func(Attempt) error) error {
 	return c.newAttempt(ctx, c.patience()).retry(try)
 }
 
+// retryWrite is Retry for a try that sends op. If that is a bulk write, its wait for the link does not count against the timeout.
+func (c *Client) retryWrite(ctx context.Context, op *dispatch.Op, try func(Attempt) error) error {
+	a := c.newAttempt(ctx, c.patience())
+	if op.IsBulk() {
+		a.postponed = new(time.Duration)
+	}
+	return a.retry(try)
+}
+
 // patience is how long a call that has been sent may go unanswered before it is sent
 // again, in case its connection has gone silent.
 func (c *Client) patience() time.Duration { return c.config.Timeout / 3 }
@@ -85,6 +106,10 @@ func (a Attempt) retry(try func(Attempt) error) error {
 		err := try(a)
 		if err == nil {
 			return nil
+		}
+		if a.postponed != nil {
+			a.terms = a.currentTerms()
+			*a.postponed = 0
 		}
 		timedOut := errors.Is(err, dispatch.ErrTimedOut)
 		if !timedOut || cause == nil { // an earlier refusal says more than a deadline does
@@ -107,7 +132,7 @@ func (a Attempt) retry(try func(Attempt) error) error {
 
 func (c *Client) newAttempt(ctx context.Context, patience time.Duration) Attempt {
 	now := time.Now()
-	return Attempt{ctx, c, dispatch.Terms{Asked: now, Deadline: now.Add(c.config.Timeout), Patience: patience}}
+	return Attempt{ctx: ctx, client: c, terms: dispatch.Terms{Asked: now, Deadline: now.Add(c.config.Timeout), Patience: patience}}
 }
 
 // Get reads a key.
@@ -122,7 +147,7 @@ func (c *Client) Get(ctx context.Context, key string) (current []byte, err error
 
 // Send repeats a call until the store answers. With an error, sent reports whether it may have reached the store.
 func (c *Client) Send(ctx context.Context, op dispatch.Op, priority dispatch.Priority) (current []byte, sent bool, err error) {
-	err = c.Retry(ctx, func(a Attempt) error {
+	err = c.retryWrite(ctx, &op, func(a Attempt) error {
 		if sent || priority == dispatch.Begun {
 			a = a.Begun() // once a write has gone out, only an answer tells what it did
 		}
