@@ -34,7 +34,8 @@ func TestBurst(t *testing.T) {
 
 func TestTenTimesTheCapacity(t *testing.T) {
 	needsLong(t)
-	plan{delays: nearAndFar, narrow: true}.run(t, func(s *site) {
+	// The link carries so little that the store, and not the CPU, is the limit.
+	plan{delays: nearAndFar, bytesPerSecond: 400_000}.run(t, func(s *site) {
 		if offered, goodput := s.flood(30 * time.Second); offered < 9.5 || goodput < 0.8 {
 			s.Error("the load fell short, or goodput is under 80% of the peak")
 		}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -40,6 +41,14 @@ type store struct {
 	wrapped bool
 }
 
+// inflation returns the bytes that the store sends for each byte of a large value.
+func (s store) inflation() float64 {
+	if s.name == "mysql" {
+		return 4.0 / 3 // base64
+	}
+	return 1
+}
+
 func scheme(name string) func(string) string {
 	return func(addr string) string { return name + "://" + addr }
 }
@@ -68,19 +77,22 @@ var stores = []store{
 // A site is a Guard with the default settings, some way from a server of its own.
 type site struct {
 	*testing.T
+	store  store
 	server *testserver.Server
+	link   *narrowLink // nil unless the plan has one
 	g      *dedup.Guard
 }
 
 // A plan says where a test runs.
 type plan struct {
-	delays    []time.Duration
-	except    string // the name of a store
-	narrow    bool   // the link carries so little that the store, and not the CPU, is the limit
-	freezable bool   // PostgreSQL needs a proxy for that, which would slow other tests
+	delays         []time.Duration
+	except         string // the name of a store
+	bytesPerSecond int    // of requests on the link; 0 for no limit
+	sideBySide     bool   // the test needs little CPU, so the stores can run at once
+	freezable      bool   // PostgreSQL needs a proxy for that, which would slow other tests
 }
 
-// run runs test on each store at each distance, one at a time, since they would compete for the CPU.
+// run runs test on each store at each distance. That is usually one at a time, since they would compete for the CPU.
 func (p plan) run(t *testing.T, test func(*site)) {
 	for _, s := range stores {
 		if s.name == p.except {
@@ -88,20 +100,25 @@ func (p plan) run(t *testing.T, test func(*site)) {
 		}
 		for _, delay := range p.delays {
 			t.Run(fmt.Sprint(s.name, "/", delay), func(t *testing.T) {
+				if p.sideBySide {
+					t.Parallel()
+				}
 				var opts testserver.Options
 				if p.freezable {
 					opts.Network = testserver.NewNetwork(t, 0)
 				}
 				server := s.start(t, opts)
 				addr := server.Addr
-				if p.narrow {
-					addr = narrowLinkTo(t, addr)
+				var link *narrowLink
+				if p.bytesPerSecond > 0 {
+					link = &narrowLink{bytesPerSecond: p.bytesPerSecond}
+					addr = link.to(t, addr)
 				}
 				opened := storetest.OpenStore(t, s.url(testserver.Away(t, addr, delay)))
 				if s.wrapped {
 					opened = struct{ backend.Store }{opened}
 				}
-				test(&site{t, server, storetest.New(t, opened)})
+				test(&site{t, s, server, link, storetest.New(t, opened)})
 			})
 		}
 	}
@@ -109,21 +126,35 @@ func (p plan) run(t *testing.T, test func(*site)) {
 
 var nearAndFar = []time.Duration{0, 5 * time.Millisecond}
 
-// narrowLinkTo returns an address at which the requests of all connections share 400 KB a second, in order of arrival.
-func narrowLinkTo(t *testing.T, target string) string {
-	const perByte = time.Second / 400_000
-	var (
-		mu        sync.Mutex
-		busyUntil time.Time
-	)
+// A narrowLink carries the requests of all connections, in order of arrival.
+type narrowLink struct {
+	bytesPerSecond int
+	sent           atomic.Int64 // bytes
+
+	mu        sync.Mutex
+	busyUntil time.Time
+}
+
+// to returns an address at which target is behind the link.
+func (l *narrowLink) to(t *testing.T, target string) string {
 	proxy := testnet.NewProxy(t, target)
 	proxy.FilterRequests(func(_ *testnet.Conn, chunk []byte) []byte {
-		mu.Lock()
-		wait := max(time.Until(busyUntil), 0) + time.Duration(len(chunk))*perByte
-		busyUntil = time.Now().Add(wait)
-		mu.Unlock()
-		time.Sleep(wait)
+		l.sent.Add(int64(len(chunk)))
+		time.Sleep(time.Until(l.reserve(len(chunk))))
 		return chunk
 	})
 	return proxy.Addr
+}
+
+// reserve returns when so many bytes will have passed.
+func (l *narrowLink) reserve(bytes int) time.Time {
+	// A sleep ends late. Unless the next chunk can make up for that, a lone connection gets less than the link's speed.
+	const oversleep = 2 * time.Millisecond
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if idleSince := time.Now().Add(-oversleep); l.busyUntil.Before(idleSince) {
+		l.busyUntil = idleSince
+	}
+	l.busyUntil = l.busyUntil.Add(time.Duration(bytes) * time.Second / time.Duration(l.bytesPerSecond))
+	return l.busyUntil
 }

@@ -67,6 +67,16 @@ func (w *world) planArrivals() {
 			}
 		}
 	}
+	for i, crowd := range w.crowds {
+		for n := range standingLocks {
+			arrive(crowd.work.start, crowd.guard, func(c *caller) {
+				c.keepLock(c.patientContext(), fmt.Sprint("beside crowd ", i, " ", n), 2*w.timeout)
+			})
+		}
+		for range crowd.calls {
+			arrive(crowd.work.start+d.duration(0, time.Second/2), crowd.guard, func(c *caller) { c.doLarge(crowd) })
+		}
+	}
 }
 
 func (w *world) startCaller(id uint64, at time.Duration, guard int, act func(*caller)) {

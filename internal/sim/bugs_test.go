@@ -72,6 +72,18 @@ var bugs = []bug{
 		"return float64(w.calls) < w.size", "return true", locksKept,
 	},
 	{
+		"writes not limited by bytes", "internal/dispatch/bulk.go",
+		"room := b.budget - b.inFlight", "room := 1 << 30", locksKept,
+	},
+	{
+		"wait for the link counts against the timeout", "internal/dispatch/bulk.go",
+		"if c.settled || waited <= 0 {", "if true {", workRecorded,
+	},
+	{
+		"waiting record names an old claim", "internal/lease/bulk.go",
+		"op.LatestOld = l.recordLeaves", "", sentOnce,
+	},
+	{
 		"duplicates answered wrongly", "internal/dispatch/duplicates.go",
 		"bytes.Clone(first.Current), nil", "bytes.Clone(op.Value), nil", oneHolder,
 	},

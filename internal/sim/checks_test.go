@@ -27,6 +27,7 @@ const (
 	risingFences  check = "rising fences"
 	workRecorded  check = "work recorded"
 	locksKept     check = "locks kept"
+	sentOnce      check = "sent once"
 	keysFreed     check = "keys freed"
 	knownErrors   check = "known errors"
 	progress      check = "progress"

@@ -19,6 +19,7 @@ type link struct {
 	*world
 	guard  int
 	server *server
+	wire   *wire
 }
 
 // A request is one call of Send.
@@ -111,9 +112,11 @@ func (l link) dispatch(r *request) {
 			l.deliver(r, at, answers)
 		}
 	}
-	for _, at := range l.travel(r, l.awakeAt(l.guard, l.now())) {
-		l.schedule(at, r.identity, func() { l.server.receive(r, answer) })
-	}
+	l.transmit(r, l.awakeAt(l.guard, l.now()), func(leaves time.Duration) {
+		for _, at := range l.travel(r, leaves) {
+			l.schedule(at, r.identity, func() { l.server.receive(r, answer) })
+		}
+	})
 }
 
 // travel returns when a request or reply that leaves at the given time arrives: never, once or twice.

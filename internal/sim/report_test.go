@@ -42,6 +42,7 @@ const (
 	finalErrors
 	mismatches
 	replaysAcrossDeploys
+	longWaitsForTheLink
 
 	// These may always be zero: the first two are rare, and the third should not happen.
 	supersededRecords
@@ -65,6 +66,7 @@ var counterNames = [counters]string{
 	batchKeysHeld:        "keys held by a batch",
 	batchKeysDone:        "keys that a batch found done",
 	replaysAcrossDeploys: "replays of another deploy's result",
+	longWaitsForTheLink:  "large results recorded after more than a timeout",
 	halfRecords:          "results not known to be in both stores of a move",
 	interruptedSteps:     "steps of a payment run as Interrupted",
 	finalErrors:          "final errors",

@@ -37,6 +37,10 @@ type scenario struct {
 
 	bursts []burst
 
+	// In some seeds the requests of each Guard to each server share a link of limited speed.
+	bytesPerSecond int // 0 for no limit
+	crowds         []crowd
+
 	// While the faults last, a request or its reply meets each of these with about the given chance.
 	lossRate, lateRate, doubleRate float64
 
@@ -50,6 +54,12 @@ type scenario struct {
 }
 
 const nobody = -1
+
+// A crowd is calls of one Guard that finish together. The link needs more than the timeout for their results.
+type crowd struct {
+	work               span
+	guard, calls, size int
+}
 
 // A burst is more calls than the server can answer within the Guards' timeout.
 type burst struct {
@@ -108,7 +118,24 @@ func newScenario(seed uint64) scenario {
 	if d.chance(0.25) {
 		addBurst(d.duration(faultsStart, faultsEnd-s.timeout))
 	}
+	s.planCrowds()
 	return s
+}
+
+// planCrowds gives a third of the seeds a narrow link, and large results before the faults and amid them.
+func (s *scenario) planCrowds() {
+	if s.seed%3 != 2 {
+		return
+	}
+	d := newDice(s.seed, hashOf("crowds"))
+	s.bytesPerSecond = oneOf(&d, 1_250_000, 2_500_000)
+	for _, start := range []time.Duration{0, d.duration(faultsStart-time.Second, faultsEnd-2*s.timeout)} {
+		// The link carries one in 0.2 s at the most, which is all that a renewal should have to wait.
+		size := s.bytesPerSecond / oneOf(&d, 5, 10, 15)
+		bytes := float64(s.bytesPerSecond) * s.timeout.Seconds() * d.number(1.2, 1.5)
+		work := span{start, start + d.duration(time.Second, 3*time.Second)}
+		s.crowds = append(s.crowds, crowd{work, d.below(s.guards), int(bytes) / size, size})
+	}
 }
 
 // planMove makes half of the seeds a move. The first Guard has both servers then. The second has

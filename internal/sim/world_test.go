@@ -69,7 +69,7 @@ func (w *world) addGuard(index int) error {
 		if store != nil {
 			opts = append(opts, dedup.WithPrevious(store))
 		}
-		store = link{w, index, w.servers[server]}.newStore()
+		store = link{w, index, w.servers[server], newWire()}.newStore()
 		w.stores = append(w.stores, store)
 	}
 	guard, err := dedup.New(store, opts...)
