@@ -52,3 +52,14 @@ func TestNextBatchSize(t *testing.T) {
 		}
 	}
 }
+
+func TestABacklogIsInProportionToTheLiveRecords(t *testing.T) {
+	for found, want := range map[tally]bool{
+		{live: 0, removed: 128}: false, {live: 0, removed: 129}: true,
+		{live: 1000, removed: 2128}: false, {live: 1000, removed: 2129}: true,
+	} {
+		if got := found.showsBacklog(); got != want {
+			t.Errorf("%+v shows a backlog: %t", found, got)
+		}
+	}
+}
