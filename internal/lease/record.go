@@ -99,7 +99,9 @@ func (l *Lease) tryRecord(ctx context.Context, done []byte, retention time.Durat
 	create := dispatch.Op{Kind: dispatch.Create, Key: l.key, Value: done, TTL: retention}
 	err := l.client.retryWrite(ctx, &swap, func(a Attempt) error {
 		a = a.dueBy(l.safeUntil())
-		swap.Old = l.standing()
+		if reply.Err != nil {
+			swap.Old = l.standing() // it may have been renewed since the last try
+		}
 		op := swap
 		if swap.IsBulk() && l.left() <= 0 {
 			op = create // the claim is probably gone, and a Swap would carry all those bytes in vain
