@@ -216,10 +216,11 @@ func borrowedSessionKeepsItsSettings(s *site) {
 			s.Errorf("with %s, the batch gave %s", params, got)
 		}
 		must(s.T, rival.Rollback())
-		must(s.T, store.Close())
+		// Close comes afterwards, since it cuts the connection of a purge that is running.
 		if after := describe(); after != before {
 			s.Errorf("with %s, the session was %q and is %q", params, before, after)
 		}
+		must(s.T, store.Close())
 	}
 }
 
