@@ -58,11 +58,12 @@ sim:
 sim-bugs:
 	go test -v -count=1 -timeout 30m ./internal/sim -run TestBugsAreCaught -bugs -seed $(SEED)
 
-# Each kind of consumer on each broker, the payments example and a change of the store, with more kills.
+# Each kind of consumer on each broker, the payments example, Redis itself and a change of the store, with more kills.
 kills:
 	scripts/with-servers go -C integration test -v -count=1 -timeout 1h -p 1 -parallel 4 ./nats ./rabbitmq ./kafka ./streams \
 		-run 'TestSuite/(kills|outage)|TestOnOneServer/suite/(kills|outage)' -kills 20 -everyway
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./examples -run PaymentsSurviveKills -kills 200
+	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./processes -run RedisIsKilled -kills 20
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./move -retention 1m
 
 # The Guard beside its peers, on local servers. BENCH=Redis picks some. A lone caller's

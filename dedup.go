@@ -20,6 +20,8 @@ type Guard struct {
 	storeName string
 	keyPrefix record.Prefix
 	client    *lease.Client
+
+	stopWatching []func() // see watchLosses
 }
 
 // New returns a Guard on a store that the caller keeps, and closes after the Guard.
@@ -47,6 +49,8 @@ func newGuard(store backend.Store, config config) *Guard {
 	if namer, ok := store.(backend.Namer); ok {
 		g.storeName = namer.Name()
 	}
+	g.watchLosses(store)
+	g.watchLosses(config.previous)
 	return g
 }
 
@@ -66,6 +70,9 @@ func (g *Guard) Ping(ctx context.Context) error {
 //
 // Calls after Close return an [ErrUnavailable] that wraps [backend.ErrClosed].
 func (g *Guard) Close() error {
+	for _, stop := range g.stopWatching {
+		stop()
+	}
 	return g.client.Close(func() error { return closeAll(g.owned) })
 }
 

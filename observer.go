@@ -3,7 +3,10 @@ package dedup
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
+
+	"github.com/dedup/dedup/backend"
 )
 
 // An Observer hears of each finished call, and of trouble in the background.
@@ -41,6 +44,7 @@ const (
 	OpTransition Op = "transition"
 	OpRenew      Op = "renew"     // reported only when running work loses its lease, or is overdue
 	OpRecord     Op = "record"    // a recording that went on after its Do returned
+	OpRestore    Op = "restore"   // the store's server lost records, and this process has put its own back
 	OpFailOpen   Op = "fail_open" // see [Guard.ReportFailOpen]
 )
 
@@ -61,7 +65,8 @@ const (
 	OutcomeNoResult     Outcome = "no_result"
 	OutcomeWrongState   Outcome = "wrong_state" // a StateError
 	OutcomeLeaseLost    Outcome = "lease_lost"
-	OutcomeOverdue      Outcome = "overdue" // work was cancelled after the default hour, and keeps its key
+	OutcomeOverdue      Outcome = "overdue"   // work was cancelled after the default hour, and keeps its key
+	OutcomeDataLost     Outcome = "data_lost" // see OpRestore
 	OutcomeUnavailable  Outcome = "unavailable"
 	OutcomeInvalid      Outcome = "invalid"
 	OutcomeCanceled     Outcome = "canceled" // the caller's context ended
@@ -142,4 +147,18 @@ func (g *Guard) observeLateRecord(ctx context.Context, start time.Time, err erro
 
 func (g *Guard) observeFence(ctx context.Context, start time.Time, err error) {
 	g.observe(ctx, OpFence, outcomeOf(err), start, err)
+}
+
+// watchLosses passes on the losses of a store that reports them, until the Guard is closed.
+func (g *Guard) watchLosses(store backend.Store) {
+	if reporter, ok := store.(backend.LossReporter); ok {
+		g.stopWatching = append(g.stopWatching, reporter.OnLoss(g.reportLoss))
+	}
+}
+
+func (g *Guard) reportLoss(loss backend.Loss) {
+	const message = "dedup: the store's server has lost records; those that no running process remembers may run again"
+	g.config.logger.Error(message, "restored", loss.Restored, "failed", loss.Failed)
+	err := fmt.Errorf("%s; this process has restored %d, and failed to restore %d", message, loss.Restored, loss.Failed)
+	g.observe(context.Background(), OpRestore, OutcomeDataLost, loss.Began, err)
 }

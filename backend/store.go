@@ -81,3 +81,17 @@ type Finding struct {
 	// Severe tells a likely mistake from a common trade-off. [Open] logs only these.
 	Severe bool
 }
+
+// A LossReporter is a [Store] that notices when its server has lost records. A Guard passes
+// each loss on to its logger and its observers.
+type LossReporter interface {
+	// OnLoss has report called for each loss until stop is called.
+	OnLoss(report func(Loss)) (stop func())
+}
+
+// A Loss is one restart or replacement of a server that did not keep all of its records.
+type Loss struct {
+	Began    time.Time // when the store noticed
+	Restored int       // the writes that this store has made again
+	Failed   int       // those that the server refused
+}

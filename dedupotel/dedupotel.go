@@ -34,14 +34,14 @@ type Options struct {
 // made when the call has ended, so the spans of a Do's work stand beside it, not under it.
 //
 // The metrics are the histogram dedup.operation.duration, and the counters
-// dedup.leases.lost, dedup.results.unrecorded and dedup.requests.failed_open.
+// dedup.leases.lost, dedup.results.unrecorded, dedup.requests.failed_open and dedup.store.losses.
 //
 // error.type is the outcome, if that is failed, unrecorded, no_result, lease_lost,
-// overdue, unavailable, invalid or error. Those spans have the status Error, and no others do.
+// overdue, data_lost, unavailable, invalid or error. Those spans have the status Error, and no others do.
 func NewObserver(opts Options) (dedup.Observer, error) {
 	meter := cmp.Or(opts.MeterProvider, otel.GetMeterProvider()).Meter(scope)
 	o := &observer{tracer: cmp.Or(opts.TracerProvider, otel.GetTracerProvider()).Tracer(scope)}
-	var errs [4]error
+	var errs [5]error
 	o.duration, errs[0] = meter.Float64Histogram("dedup.operation.duration", metric.WithUnit("s"),
 		metric.WithDescription("The time of a call; for do, with waiting and the work itself"),
 		metric.WithExplicitBucketBoundaries(.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 60))
@@ -51,6 +51,8 @@ func NewObserver(opts Options) (dedup.Observer, error) {
 		metric.WithDescription("Work that succeeded, and whose result is not known to be stored"))
 	o.failedOpen, errs[3] = meter.Int64Counter("dedup.requests.failed_open", metric.WithUnit("{request}"),
 		metric.WithDescription("Requests that were let through unchecked while the store was down"))
+	o.dataLost, errs[4] = meter.Int64Counter("dedup.store.losses", metric.WithUnit("{loss}"),
+		metric.WithDescription("Restarts and replacements in which the store's server lost records"))
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
@@ -58,10 +60,10 @@ func NewObserver(opts Options) (dedup.Observer, error) {
 }
 
 type observer struct {
-	tracer                       trace.Tracer
-	duration                     metric.Float64Histogram
-	lost, unrecorded, failedOpen metric.Int64Counter
-	labels                       sync.Map // from kind to *labels; there are few
+	tracer                                 trace.Tracer
+	duration                               metric.Float64Histogram
+	lost, unrecorded, failedOpen, dataLost metric.Int64Counter
+	labels                                 sync.Map // from kind to *labels; there are few
 }
 
 type kind struct {
@@ -106,6 +108,8 @@ func (o *observer) observe(ctx context.Context, e dedup.Event) {
 	switch e.Op {
 	case dedup.OpRenew:
 		o.lost.Add(ctx, 1, l.forMetric)
+	case dedup.OpRestore:
+		o.dataLost.Add(ctx, 1, l.forMetric)
 	case dedup.OpFailOpen:
 		o.failedOpen.Add(ctx, 1, l.forMetric)
 	default:
@@ -120,7 +124,7 @@ func (o *observer) observe(ctx context.Context, e dedup.Event) {
 func isTrouble(outcome dedup.Outcome) bool {
 	switch outcome {
 	case dedup.OutcomeFailed, dedup.OutcomeUnrecorded, dedup.OutcomeNoResult, dedup.OutcomeLeaseLost,
-		dedup.OutcomeOverdue, dedup.OutcomeUnavailable, dedup.OutcomeInvalid, dedup.OutcomeError:
+		dedup.OutcomeOverdue, dedup.OutcomeDataLost, dedup.OutcomeUnavailable, dedup.OutcomeInvalid, dedup.OutcomeError:
 		return true
 	}
 	return false

@@ -50,6 +50,7 @@ func TestSpansAndMetrics(t *testing.T) {
 			return nil
 		})
 		synctest.Wait()
+		observer(ctx, dedup.Event{Op: dedup.OpRestore, Outcome: dedup.OutcomeDataLost, Backend: "memory", Start: time.Now()})
 		deduphttp.Lock(g, deduphttp.Everyone, "SECRET", deduphttp.FailOpen(), deduphttp.Logger(slog.New(slog.DiscardHandler)))(http.NotFoundHandler()).
 			ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodPost, "/SECRET", nil))
 
@@ -67,6 +68,7 @@ func TestSpansAndMetrics(t *testing.T) {
 			"dedup.do do/failed,error.type=failed 1s Error",
 			"dedup.renew renew/lease_lost,error.type=lease_lost 27s Error",
 			"dedup.do do/unrecorded,error.type=unrecorded 27s Error",
+			"dedup.restore restore/data_lost,error.type=data_lost 0s Error",
 			"dedup.acquire acquire/unavailable,error.type=unavailable 0s Error",
 			"dedup.fail_open fail_open/unavailable,error.type=unavailable 0s Error",
 		}; !slices.Equal(got, want) {
@@ -78,6 +80,7 @@ func TestSpansAndMetrics(t *testing.T) {
 			"dedup.operation.duration acquire/unavailable,error.type=unavailable":     "1 in 0s",
 			"dedup.operation.duration do/failed,error.type=failed":                    "1 in 1s",
 			"dedup.operation.duration do/unrecorded,error.type=unrecorded":            "1 in 27s",
+			"dedup.store.losses restore/data_lost,error.type=data_lost":               "1",
 			"dedup.leases.lost renew/lease_lost,error.type=lease_lost":                "1",
 			"dedup.results.unrecorded do/unrecorded,error.type=unrecorded":            "1",
 			"dedup.requests.failed_open fail_open/unavailable,error.type=unavailable": "1",

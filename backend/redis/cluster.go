@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -15,17 +14,7 @@ import (
 // A cluster is the client of a Redis Cluster.
 type cluster struct {
 	*goredis.ClusterClient
-	routed    atomic.Bool // the client knows the cluster's layout, and no longer blocks for it
-	primaries sync.Map    // a *primary for each address
-}
-
-func (c *cluster) primaryOf(ctx context.Context, key string) (*primary, error) {
-	node, err := c.MasterForKey(ctx, key)
-	if err != nil {
-		return nil, err
-	}
-	known, _ := c.primaries.LoadOrStore(node.Options().Addr, new(primary))
-	return known.(*primary), nil
+	routed atomic.Bool // the client knows the cluster's layout, and no longer blocks for it
 }
 
 func (c *cluster) addrOf(ctx context.Context, key string) (addr string, err error) {

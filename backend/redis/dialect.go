@@ -66,17 +66,17 @@ func (d *dialect) swapAll(ctx context.Context, swaps []*storekit.Op) *goredis.Cm
 	return goredis.NewCmd(ctx, args...)
 }
 
-// A primary holds what the answers from one address have shown, and chooses the dialect by it.
+// dialects holds what the answers from one address have shown, and chooses the dialect by it.
 //
-// We learn from the calls themselves, and not from a probe or from INFO. So nobody waits for a
-// check, none needs a permission, and none is left stale when another server takes the address.
-type primary struct {
+// We learn from the calls themselves, and not from INFO. So this needs no permission, and
+// does not rest on the version that a server which only speaks Redis's protocol claims.
+type dialects struct {
 	answered atomic.Bool // some batch has succeeded
 	trusted  atomic.Bool // a batch of scripts has succeeded, and nothing has failed since
 	old      atomic.Bool // it stays set, since the plain scripts also work after an upgrade
 }
 
-func (p *primary) dialect() *dialect {
+func (p *dialects) dialect() *dialect {
 	switch {
 	case p.old.Load():
 		return plain
@@ -89,7 +89,7 @@ func (p *primary) dialect() *dialect {
 
 // learn looks at a batch that was sent in d. It returns the operations that the server
 // did not understand, and so did not run.
-func (p *primary) learn(d *dialect, ops []*storekit.Op) (again []*storekit.Op) {
+func (p *dialects) learn(d *dialect, ops []*storekit.Op) (again []*storekit.Op) {
 	failed := false
 	for _, op := range ops {
 		if op.Err == nil {

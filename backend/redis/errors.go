@@ -19,6 +19,9 @@ var quotedEval = regexp.MustCompile("(?i)['`]eval['`]")
 // quotedSetup matches the commands without which the client gives up a new connection.
 var quotedSetup = regexp.MustCompile("(?i)['`](auth|select|client|client.setname)['`]")
 
+// refusedInScript matches how each version says that an ACL has stopped a script.
+var refusedInScript = regexp.MustCompile("user executing the script can't|ACL failure in script")
+
 // isTooOld reports whether the server could not parse a script's header, or SET with NX and GET.
 // Each server words the first in its own way, but all quote Lua's complaint.
 func isTooOld(err error) bool {
@@ -30,6 +33,24 @@ func isTooOld(err error) bool {
 func isWithheld(err error) bool {
 	return goredis.IsPermissionError(err) || goredis.HasErrorPrefix(err, "unknown command")
 }
+
+// isForbidden reports whether this user may not run a command, also from inside a script.
+func isForbidden(err error) bool {
+	return goredis.IsPermissionError(err) || isReply(err) && refusedInScript.MatchString(err.Error())
+}
+
+// isReply reports whether err is the server's own answer, and no failure to reach it.
+func isReply(err error) bool {
+	_, ok := errors.AsType[goredis.Error](err)
+	return ok && !errors.Is(err, goredis.Nil)
+}
+
+func isAsk(err error) bool {
+	_, ok := goredis.IsAskError(err)
+	return ok
+}
+
+func isCrossSlot(err error) bool { return goredis.HasErrorPrefix(err, "CROSSSLOT") }
 
 // explain adds to a failure what the server's own words leave out. answered says whether
 // that server has ever answered a call.
@@ -44,6 +65,8 @@ func explain(err error, answered bool) error {
 		return fmt.Errorf("%w: %w", backend.ErrFull, err)
 	case isWithheld(err) && quotedEval.MatchString(err.Error()):
 		return fmt.Errorf("dedup needs Lua scripts, and the server refuses them: %w", err)
+	case isReply(err) && refusedInScript.MatchString(err.Error()):
+		return fmt.Errorf("the user lacks a right that docs/redis.md lists under ACL; a server that evicts needs more than others: %w", err)
 	case !answered && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)):
 		return fmt.Errorf("the server hung up; it may want TLS (rediss://), or be a proxy that does not know HELLO, such as Twemproxy, which dedup cannot use: %w", err)
 	}

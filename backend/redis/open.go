@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,7 +18,7 @@ import (
 )
 
 func init() {
-	common := slices.Concat([]string{"batching", "min_replicas", "addr"}, clientParamNames())
+	common := slices.Concat([]string{"batching", "min_replicas", "restore_mb", "allow_eviction", "addr"}, clientParamNames())
 	for topology, own := range map[string][]string{
 		"":          {"master_name", "username", "password"},
 		"+cluster":  nil,
@@ -33,16 +34,12 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	minReplicas, batching := 0, true
-	if value, given := u.Params["min_replicas"]; given && value == "" {
-		// A variable that was never set must not quietly turn the protection off.
-		return nil, invalid("min_replicas has no value")
-	}
-	if err := set(u.Params, map[string]setter{"min_replicas": number(&minReplicas, 0, math.MaxUint16), "batching": boolean(&batching)}); err != nil {
+	storeOpts, err := storeOptions(u.Params)
+	if err != nil {
 		return nil, err
 	}
 	client := goredis.NewUniversalClient(opts)
-	s := newStore(client, Options{MinReplicas: minReplicas, DisableBatching: !batching}, client.Close)
+	s := newStore(client, storeOpts, client.Close)
 	if err := s.checkServers(ctx); err != nil {
 		_ = s.Close() // the first error is the one to report
 		if errors.Is(err, goredis.Nil) {
@@ -51,6 +48,29 @@ func open(ctx context.Context, u *backend.URL) (backend.Store, error) {
 		return nil, fmt.Errorf("redis at %s: %w", strings.Join(opts.Addrs, ","), err)
 	}
 	return s, nil
+}
+
+func storeOptions(params map[string]string) (Options, error) {
+	if value, given := params["min_replicas"]; given && value == "" {
+		// A variable that was never set must not quietly weaken the protection.
+		return Options{}, invalid("min_replicas has no value")
+	}
+	const maxRestoreMB = 2047 // in bytes, it fits any int
+	opts, batching, restoreMB := Options{}, true, defaultRestoreBytes>>20
+	err := set(params, map[string]setter{
+		"min_replicas":   number(&opts.MinReplicas, 0, math.MaxUint16),
+		"restore_mb":     number(&restoreMB, 0, maxRestoreMB),
+		"allow_eviction": boolean(&opts.AllowEviction),
+		"batching":       boolean(&batching),
+	})
+	// In a URL 0 means none, and in Options it means the default.
+	const none = -1
+	if params["min_replicas"] != "" {
+		opts.MinReplicas = cmp.Or(opts.MinReplicas, none)
+	}
+	opts.RestoreBytes = cmp.Or(restoreMB<<20, none)
+	opts.DisableBatching = !batching
+	return opts, err
 }
 
 func clientOptions(u *backend.URL) (*goredis.UniversalOptions, error) {

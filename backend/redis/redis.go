@@ -1,24 +1,17 @@
-// Package redis is a store on Redis 6.0 or later, or Valkey: standalone, Cluster or Sentinel.
-//
-// Redis can lose acknowledged writes, and then a duplicate runs: in a failover,
-// because replication is asynchronous; in a restart, unless it has
-// appendfsync always; and under any maxmemory-policy but noeviction.
-//
-// Importing the package registers these URLs, each also with rediss for TLS:
-//
-//	redis://[user:password@]host[:6379][/db]
-//	redis+cluster://[user:password@]host[:6379][,host...]
-//	redis+sentinel://[user:password@]host[:26379][,host...]/master[/db]
-//
-// It also takes the URLs of go-redis's ParseURL, ParseClusterURL and ParseFailoverURL.
 package redis
 
 import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/dedup/dedup/backend/storekit"
+	"github.com/dedup/dedup/internal/recent"
 )
 
 const (
@@ -28,14 +21,25 @@ const (
 	maxBatches = 10
 	// maxUnbatched limits the calls that wait for a connection inside the client.
 	maxUnbatched = 1024
+
+	defaultRestoreBytes = 32 << 20
 )
 
-// Options configures a [Store].
+// Options configures a [Store]. The zero value is the safe one.
 type Options struct {
-	// MinReplicas, if positive, makes a call fail unless that many replicas have
-	// the record that it answers with. It narrows the loss in a failover and does
-	// not rule it out: Redis may promote a replica that was not among them.
+	// MinReplicas says how many replicas must have a record before a call answers with it.
+	//
+	// By default one must, if the primary has had one in the last 30 s, and running work goes on
+	// without. A positive number holds at all times and for all calls. A negative one waits for none.
 	MinReplicas int
+
+	// RestoreBytes limits the recent writes that the store keeps in memory, to make them again on a
+	// server that has lost them. The default is 32 MiB. With a negative number the store keeps
+	// none, and after a restart does not wait for other processes to restore theirs.
+	RestoreBytes int
+
+	// AllowEviction accepts that a full server drops records, and that their duplicates then run.
+	AllowEviction bool
 
 	// DisableBatching gives each call a round trip of its own. By default concurrent calls
 	// share one, and a script of many keys, which a proxy that shards them may misroute.
@@ -47,10 +51,24 @@ type Options struct {
 // It has the methods of a [storekit.Store].
 type Store struct {
 	*kit
-	client      goredis.UniversalClient
-	cluster     *cluster // nil unless the client is a cluster's
-	primary     primary  // unused on a cluster, which has one for each node
-	minReplicas int
+	opts    Options
+	client  goredis.UniversalClient
+	cluster *cluster // nil unless the client is a cluster's
+	only    *primary // nil on a cluster, which has one for each node
+	// sharded is set if a script may name only keys of one slot. Behind a proxy, a refusal shows that.
+	sharded atomic.Bool
+
+	primaries  table[*goredis.Client, *primary]
+	namespaces table[string, *namespace]
+
+	recent *recent.Log // nil if nothing is restored
+	lives  atomic.Uint64
+	// handover is read-locked from the check that a batch's server is still the current one
+	// until its writes are in recent. So a restoration that begins later has them all.
+	handover  sync.RWMutex
+	listeners listeners
+
+	background context.Context // ends at Close
 }
 
 // The alias keeps the embedded field unexported.
@@ -60,25 +78,57 @@ type kit = storekit.Store
 // may resend commands, route reads to replicas and ignore contexts. It must not
 // be a Ring, which moves keys to another server when one is down.
 //
-// New does not reach the server. One that runs no scripts fails every call, claims included.
-func New(client goredis.UniversalClient, opts Options) *Store { return newStore(client, opts, nil) }
+// New does not reach the server. One that runs no scripts fails every call, and one that may evict
+// any key refuses every claim. The store adds a hook that counts the client's new connections, and
+// from its first call asks each primary for INFO twice a second, until it or the client is closed.
+func New(client goredis.UniversalClient, opts Options) *Store {
+	return newStore(client, opts, func() error { return nil })
+}
 
 func newStore(client goredis.UniversalClient, opts Options, closeClient func() error) *Store {
-	s := &Store{client: client, minReplicas: opts.MinReplicas}
-	config := storekit.Config{Name: "redis", Send: s.send, MaxBatch: maxBatch, MaxInFlight: maxBatches, Close: closeClient, Outer: s}
+	background, stop := context.WithCancel(context.Background())
+	s := &Store{opts: opts, client: client, background: background}
+	if opts.RestoreBytes >= 0 {
+		s.recent = recent.NewLog(cmp.Or(opts.RestoreBytes, defaultRestoreBytes))
+	}
+	config := storekit.Config{Name: "redis", Send: s.send, MaxBatch: maxBatch, MaxInFlight: maxBatches, Outer: s}
+	config.Close = func() error {
+		stop()
+		return closeClient()
+	}
 	if opts.DisableBatching {
 		config.MaxBatch, config.MaxInFlight = 1, maxUnbatched
 	}
-	switch client := client.(type) {
-	case *goredis.Client:
+	if client, ok := client.(*goredis.Client); ok {
 		o := client.Options() // with a negative timeout it sets no deadline at all
 		config.HonorsDeadline = o.ContextTimeoutEnabled && o.ReadTimeout >= 0 && o.WriteTimeout >= 0
-	case *goredis.ClusterClient:
-		s.cluster = &cluster{ClusterClient: client}
+	}
+	if clusterClient, ok := client.(*goredis.ClusterClient); ok {
+		s.cluster = &cluster{ClusterClient: clusterClient}
+		s.sharded.Store(true)
 		config.Shard, config.Send = s.cluster.addrOf, s.cluster.reloading(s.send)
+	} else {
+		s.only = newPrimary(s, client)
 	}
 	s.kit = storekit.New(config)
 	return s
+}
+
+// errStop ends a task of [Store.repeat].
+var errStop = errors.New("stop")
+
+// repeat runs task after a pause, and again after each pause that it returns, until it returns errStop
+// or the store or its client is closed. Between runs there is no goroutine.
+func (s *Store) repeat(pause time.Duration, task func(context.Context) (time.Duration, error)) {
+	time.AfterFunc(pause, func() {
+		if s.background.Err() != nil {
+			return
+		}
+		next, err := task(s.background)
+		if !errors.Is(err, errStop) && !errors.Is(err, goredis.ErrClosed) {
+			s.repeat(next, task)
+		}
+	})
 }
 
 // beside returns a name that starts like key, for ACL patterns, and hashes to its slot.

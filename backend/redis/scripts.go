@@ -49,12 +49,12 @@ return false`
 	fenceScript = header + `if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
 ` + nextFence + saveFence
 
-	// The clock keeps fences rising when the counter is lost, and the counter
+	// The counter is the last key. The clock keeps fences rising when the counter is lost, and the counter
 	// when the clock steps back. Lua's tostring would round the number.
 	nextFence = `local now = redis.call('TIME')
-local fence = math.max((redis.call('GET', KEYS[2]) or 0) + 1, now[1] * 1e6 + now[2])
+local fence = math.max((redis.call('GET', KEYS[#KEYS]) or 0) + 1, now[1] * 1e6 + now[2])
 `
-	saveFence = `redis.call('SET', KEYS[2], string.format('%.0f', fence), 'PX', ARGV[2])
+	saveFence = `redis.call('SET', KEYS[#KEYS], string.format('%.0f', fence), 'PX', ARGV[2])
 return fence`
 )
 

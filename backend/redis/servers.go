@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -15,10 +16,16 @@ import (
 // An info holds the fields of one server's INFO reply.
 type info map[string]string
 
-// checkServers finds out whether the URL leads to a primary. It leaves the version and the right to run
-// scripts to the first call, which a Guard makes at Open, with a key that its user may touch.
+// number returns 0 for a field that is missing.
+func (i info) number(field string) int64 {
+	n, _ := strconv.ParseInt(i[field], 10, 64)
+	return n
+}
+
+// checkServers finds out whether the URL leads to a primary that can keep records. It leaves the version
+// and the right to run scripts to the first call, which a Guard makes at Open, with a key that its user may touch.
 func (s *Store) checkServers(ctx context.Context) error {
-	primaries, err := s.primaries(ctx)
+	primaries, err := s.infoOfPrimaries(ctx)
 	if isWithheld(err) && !quotedSetup.MatchString(err.Error()) { // INFO is often withheld, and we can do without
 		return nil
 	}
@@ -26,6 +33,7 @@ func (s *Store) checkServers(ctx context.Context) error {
 		return explain(err, false)
 	}
 	clustered := s.cluster != nil
+	var pause time.Duration
 	for _, server := range primaries {
 		switch {
 		case server["redis_mode"] == "sentinel", server["server_mode"] == "sentinel": // the second is Valkey's
@@ -33,16 +41,22 @@ func (s *Store) checkServers(ctx context.Context) error {
 		case server["cluster_enabled"] == "1" && !clustered:
 			return invalid("the server is part of a cluster; use redis+cluster://")
 		case server["role"] == "slave" && !clustered:
-			return errors.New("the server is a replica, and dedup needs the primary")
+			return errReplica
+		case evictionOf(server, s.opts) == evictsAnything:
+			return invalid("%v", evictionError{})
 		}
+		pause = max(pause, server.youthPause(ctx))
+	}
+	if s.recent != nil && !sleep(ctx, pause) {
+		return ctx.Err()
 	}
 	return nil
 }
 
-// primaries asks each primary for its INFO. One node that is down must not keep a
+// infoOfPrimaries asks each primary for its INFO. One node that is down must not keep a
 // process from starting, so on a cluster one answer is enough, and the first
 // attempts are brief: the client may have picked a silent node to learn the layout from.
-func (s *Store) primaries(ctx context.Context) ([]info, error) {
+func (s *Store) infoOfPrimaries(ctx context.Context) ([]info, error) {
 	if s.cluster != nil {
 		for range 8 {
 			brief, cancel := context.WithTimeout(ctx, 300*time.Millisecond)

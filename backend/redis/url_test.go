@@ -26,6 +26,8 @@ func TestOpenRefusesBadURLs(t *testing.T) {
 		"redis://:SECRET@" + dead + "/one":                                       "database number",
 		"redis://SECRET@" + dead:                                                 "no password",
 		"redis://" + dead + "?min_replicas=-1":                                   "min_replicas",
+		"redis://" + dead + "?restore_mb=-1":                                     "restore_mb must be",
+		"redis://" + dead + "?allow_eviction=yes":                                "allow_eviction must be",
 		"redis://" + dead + "?pool_size=many":                                    "pool_size",
 		"redis://" + dead + "?tls_ca=ca.pem":                                     `unknown parameter "tls_ca"`,
 		"rediss://" + dead + "?tls_ca=nothing.pem":                               "nothing.pem",

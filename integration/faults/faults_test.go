@@ -44,9 +44,10 @@ func TestMain(m *testing.M) {
 type starter func(*testing.T, testserver.Options) (cluster *testserver.Cluster, url string)
 
 type deployment struct {
-	name  string
-	start starter
-	lossy bool // violations are counted, and are no failure
+	name     string
+	start    starter
+	onlyLong bool
+	lossy    bool // violations are counted, and are no failure
 
 	extraFaults []fault
 }
@@ -63,22 +64,29 @@ func zookeeper(config ...string) starter {
 
 func redisCluster(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
 	d := testserver.StartRedisCluster(t, true, opts)
-	return &d.Cluster, "redis+cluster://" + d.Hosts() + "?"
+	return &d.Cluster, "redis+cluster://" + d.Hosts()
 }
 
 func redisSentinel(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
 	d := testserver.StartRedisSentinel(t, opts)
-	return &d.Cluster, "redis+sentinel://" + d.Hosts() + "/main?"
+	return &d.Cluster, "redis+sentinel://" + d.Hosts() + "/main"
 }
 
-// hardened is Redis at its safest: each write is on the one replica that can be
-// promoted, and on disk, before it is reported.
-func hardened(start starter) starter {
+// durable gives Redis an append-only file. Without one, a restart of everything loses the tokens that are issued and unused.
+func durable(start starter, params string) starter {
 	return func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
-		opts.Config = []string{"appendonly yes", "appendfsync always"}
+		opts.Config = append(opts.Config, "appendonly yes", "appendfsync always")
 		cluster, url := start(t, opts)
-		return cluster, url + "min_replicas=1"
+		return cluster, url + params
 	}
+}
+
+// besideACache has Redis evict as the managed services do by default, and keeps it full.
+func besideACache(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
+	opts.Config = append(opts.Config, "maxmemory 64mb", "maxmemory-policy volatile-lru")
+	d := testserver.StartRedisSentinel(t, opts)
+	testserver.KeepFull(t, d.Nodes...)
+	return &d.Cluster, "redis+sentinel://" + d.Hosts() + "/main"
 }
 
 var deployments = []deployment{
@@ -87,8 +95,10 @@ var deployments = []deployment{
 		return c, "etcd://" + c.Hosts()
 	}},
 	{name: "zk", start: zookeeper("forceSnapshotSync=true")}, // see docs/zookeeper.md
-	{name: "redis-cluster", start: hardened(redisCluster)},
-	{name: "redis-sentinel", start: hardened(redisSentinel)},
+	{name: "redis-cluster", start: durable(redisCluster, "")},
+	{name: "redis-sentinel", start: durable(redisSentinel, "")},
+	{name: "redis-volatile-lru", onlyLong: true, start: durable(besideACache, "")},
+	{name: "redis-min-replicas", onlyLong: true, start: durable(redisSentinel, "?min_replicas=1")},
 	{name: "postgres", extraFaults: failovers, start: func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
 		c := testserver.StartPostgresPair(t, opts)
 		return c, testserver.PostgresAt(c.Hosts())
@@ -96,10 +106,6 @@ var deployments = []deployment{
 	{name: "mysql", extraFaults: failovers, start: func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
 		c := testserver.StartMySQLPair(t, opts)
 		return c, testserver.MySQLAt(c.Hosts())
-	}},
-	{name: "redis-without-min-replicas", lossy: true, start: func(t *testing.T, opts testserver.Options) (*testserver.Cluster, string) {
-		opts.Config = []string{"appendonly yes", "appendfsync always"}
-		return redisSentinel(t, opts)
 	}},
 	{name: "zk-without-snapshot-sync", lossy: true, start: zookeeper()},
 }
@@ -113,7 +119,7 @@ func TestUnderFaults(t *testing.T) {
 		t.Fatalf("there is no deployment %q; docs/faults.md lists them", *only)
 	}
 	for _, d := range deployments {
-		if (*only == "" && !*long && d.lossy) || (*only != "" && *only != d.name) {
+		if (*only == "" && !*long && (d.lossy || d.onlyLong)) || (*only != "" && *only != d.name) {
 			continue
 		}
 		t.Run(d.name, func(t *testing.T) {

@@ -50,7 +50,7 @@ func runChild(role string) int {
 	g, err := dedup.Open(ctx, os.Getenv(childURL), dedup.WithNamespace(os.Getenv(childNamespace)), dedup.WithLogger(slog.New(slog.DiscardHandler)),
 		dedup.WithLockTTL(10*time.Minute), dedup.WithRetention(10*time.Minute), dedup.WithTimeout(time.Minute))
 	if err == nil {
-		err = map[string]func(context.Context, *dedup.Guard, *bufio.Scanner) error{"racer": race, "holder": hold, "stepper": holdStep}[role](ctx, g, input)
+		err = map[string]func(context.Context, *dedup.Guard, *bufio.Scanner) error{"racer": race, "holder": hold, "stepper": holdStep, "caller": keepCalling}[role](ctx, g, input)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)

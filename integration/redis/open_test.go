@@ -86,11 +86,11 @@ func TestOpensTheURLsOfGoRedis(t *testing.T) {
 	storetest.OpenFails(t, dedup.ErrInvalid, map[string]string{"rediss://" + alone.Addr + "?skip_verify=1&" + certs.TrustParam(): "unsafe beside tls_ca"})
 }
 
-func TestOpenWarnsOfEviction(t *testing.T) {
+func TestOpenWarnsOnlyIfItCannotSeeThePolicy(t *testing.T) {
 	t.Parallel()
 	for config, want := range map[string]string{
 		"maxmemory-policy noeviction":           "",
-		"maxmemory-policy volatile-lru":         "volatile-lru",
+		"maxmemory-policy volatile-lru":         "",
 		"user default on nopass ~* +@all -info": "could not read the server's settings",
 		`rename-command INFO ""`:                "could not read the server's settings",
 	} {
@@ -123,7 +123,8 @@ func TestAuditOfReplicasAndPersistence(t *testing.T) {
 		want        string
 	}{
 		{alone, 0, `{Redis has appendonly off.* false} {a primary has no replica.* false}`},
-		{primary, 0, `{a primary has 1 replicas and min_replicas is 0, so a failover can lose[^}]* false}`},
+		{primary, -1, `{a primary has 1 replicas and 0 must confirm[^}]* false}`},
+		{primary, 0, ``},
 		{primary, 1, ``},
 		{primary, 2, `{[^}]*its calls fail true}`},
 	} {

@@ -1,8 +1,11 @@
 package redis_test
 
 import (
+	"bytes"
 	"context"
+	"regexp"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -30,6 +33,8 @@ const (
 
 	// aclUser has the rights that docs/redis.md lists, and no others.
 	aclUser = "user app on >app-secret ~conformance-* ~dedup:* +eval +get +set +del +time +info +select +wait +cluster|slots +cluster|shards +command"
+	// aclForEviction has those that it adds for a server that evicts.
+	aclForEviction = " +zadd +zrem +zscore +zcard +zrangebyscore +pttl +persist +scan"
 )
 
 func TestConformance(t *testing.T) {
@@ -57,6 +62,12 @@ func TestConformance(t *testing.T) {
 		},
 		"sentinel with password and database": func(t *testing.T) string {
 			return "redis+sentinel://:p%40ss%2Fword@" + testserver.StartRedisSentinel(t, password).Hosts() + "/main/3?sentinel_password=p%40ss%2Fword"
+		},
+		"standalone that evicts, with ACL user": func(t *testing.T) string {
+			return "redis://app:app-secret@" + testserver.StartRedis(t, evicting(aclUser+aclForEviction)).Addr
+		},
+		"cluster that evicts, with replicas and ACL user": func(t *testing.T) string {
+			return "redis+cluster://app:app-secret@" + testserver.StartRedisCluster(t, true, evicting(aclUser+aclForEviction)).Hosts()
 		},
 		"cluster with min_replicas": func(t *testing.T) string {
 			return "redis+cluster://" + testserver.StartRedisCluster(t, true, testserver.Options{}).Hosts() + "?min_replicas=1"
@@ -86,7 +97,7 @@ func TestConformanceOnAClientThatReadsFromReplicas(t *testing.T) {
 			MasterName: testserver.MasterName, SentinelAddrs: strings.Split(deployment.Hosts(), ","), RouteRandomly: true,
 		})
 		t.Cleanup(func() { _ = client.Close() })
-		return redis.New(client, redis.Options{}), nil
+		return redis.New(client, redis.Options{MinReplicas: -1}), nil
 	}})
 }
 
@@ -129,9 +140,36 @@ func fenceSurvives(t *testing.T, server *testserver.Redis, addr string) {
 
 func TestRoundTrips(t *testing.T) {
 	t.Parallel()
-	server := testserver.StartRedis(t, testserver.Options{})
+	for name, start := range map[string]func(t *testing.T) *testserver.Redis{
+		"alone":    func(t *testing.T) *testserver.Redis { return testserver.StartRedis(t, testserver.Options{}) },
+		"evicting": func(t *testing.T) *testserver.Redis { return testserver.StartRedis(t, evicting()) },
+		"with a replica": func(t *testing.T) *testserver.Redis {
+			return testserver.StartRedisSentinel(t, testserver.Options{}).Nodes[0]
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			roundTrips(t, start(t))
+		})
+	}
+}
+
+func roundTrips(t *testing.T, server *testserver.Redis) {
 	proxy := testserver.NewProxy(t, server.Addr)
+	var requests atomic.Int32
+	// The store's timers name no record.
+	namesRecord := regexp.MustCompile(`dedup:[ltd]:`)
+	proxy.FilterRequests(func(_ *testserver.Conn, chunk []byte) []byte {
+		if namesRecord.Match(chunk) || bytes.Contains(chunk, []byte("dedup:restoring")) {
+			requests.Add(1)
+		}
+		return chunk
+	})
 	ctx, g := t.Context(), storetest.Open(t, "redis://"+proxy.Addr+"?lock_ttl=1m&timeout=1m")
+	// Once it has finished, no scan for older records meets this test's.
+	if server.Do("config", "get", "maxmemory").([]any)[1] != "0" {
+		awaitProtection(t, server)
+	}
 	token, err := g.Issue(ctx, "user")
 	storetest.Must(t, err)
 	do := func() error {
@@ -149,9 +187,9 @@ func TestRoundTrips(t *testing.T) {
 		{"a replay", 1, do},
 	} {
 		server.Do("script", "flush")
-		before := proxy.RoundTrips()
+		before := requests.Load()
 		storetest.Must(t, call.run())
-		if got := proxy.RoundTrips() - before; got != call.want {
+		if got := int(requests.Load() - before); got != call.want {
 			t.Errorf("%s took %d round trips, want %d", call.name, got, call.want)
 		}
 	}

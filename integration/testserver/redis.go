@@ -9,6 +9,7 @@ import (
 	"go/version"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -48,6 +49,16 @@ func (r *Redis) Do(command ...any) any {
 	reply, err := r.Admin.Do(r.t.Context(), command...).Result()
 	must(r.t, err)
 	return reply
+}
+
+// Stat returns a number from INFO.
+func (r *Redis) Stat(name string) int {
+	r.t.Helper()
+	_, rest, _ := strings.Cut(r.Do("info").(string), "\n"+name+":")
+	text, _, _ := strings.Cut(rest, "\r")
+	number, err := strconv.Atoi(text)
+	must(r.t, err)
+	return number
 }
 
 // IsBefore reports whether the server is older than a version such as "6.2". Valkey counts as 7.2.

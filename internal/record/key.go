@@ -71,3 +71,24 @@ func (p Prefix) Parse(stored string) (_ CallKeys, ok bool) {
 	}
 	return CallKeys{}, false
 }
+
+// suffixSize is the size of what follows the prefix in a stored key: a kind, a colon and a hash.
+const suffixSize = 1 + 1 + 22
+
+// PrefixIn returns the prefix of a stored key. It is quick, and looks only at the key's colons.
+func PrefixIn(stored string) (_ Prefix, ok bool) {
+	size := len(stored) - suffixSize
+	if size < 1 || stored[size-1] != ':' || stored[size+1] != ':' {
+		return "", false
+	}
+	return Prefix(stored[:size]), true
+}
+
+// RecordKeyOf returns the stored key of the call that a journal belongs to, or "" for a key of another kind.
+func RecordKeyOf(journal string) string {
+	prefix, ok := PrefixIn(journal)
+	if !ok || Kind(journal[len(prefix)]) != KindJournal {
+		return ""
+	}
+	return string(prefix) + string(KindDo) + journal[len(prefix)+1:]
+}

@@ -1,0 +1,152 @@
+package redis
+
+import (
+	"context"
+	"strconv"
+	"strings"
+	"sync"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/storekit"
+)
+
+// An eviction is what a server may drop when it is full.
+type eviction byte
+
+const (
+	// evictsNothing also stands for a server that does not tell, and for one whose user accepts the loss.
+	evictsNothing eviction = iota
+	// evictsVolatile drops only keys that have a TTL. So a record gets none, and
+	// its expiry goes into an index: a sorted set that each store sweeps.
+	evictsVolatile
+	// evictsAnything leaves no safe place for a record.
+	evictsAnything
+)
+
+func evictionOf(server info, opts Options) eviction {
+	policy := server["maxmemory_policy"]
+	switch {
+	// A service that does not show its maxmemory has one all the same.
+	case opts.AllowEviction || server["maxmemory"] == "0" || policy == "" || policy == "noeviction":
+		return evictsNothing
+	case strings.HasPrefix(policy, "volatile-"):
+		return evictsVolatile
+	default:
+		return evictsAnything
+	}
+}
+
+// An evictionError refuses a new key. As on a full server, another try does not help, and replays go on.
+type evictionError struct{}
+
+func (evictionError) Error() string {
+	return "the server has a maxmemory and an allkeys-* policy, so it may evict any record, and a duplicate would then run; " +
+		"set maxmemory-policy to noeviction or volatile-lru, or accept that with allow_eviction=true (Options.AllowEviction)"
+}
+
+func (evictionError) Unwrap() error { return backend.ErrFull }
+
+// These scripts have no header, and so run on every version. An index is trusted only for a key without
+// a TTL, since a process that knows of no index may have written the key since.
+const (
+	clock = `local call = redis.call
+local time = call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+`
+	expire = clock + `local function expire(key, index)
+local expiry = call('ZSCORE', index, key)
+if not expiry or tonumber(expiry) >= now then return end
+call('ZREM', index, key)
+if call('PTTL', key) == -1 then call('DEL', key) end
+end
+`
+	// This is the prelude of the plain scripts, for an index in KEYS[2]. The ZADD and the ZREM change nothing.
+	indexedPrelude = `local tried = redis.pcall('ZADD', KEYS[2], 'XX', 0, '')
+local refusal = type(tried) == 'table' and {err = tried.err:gsub('^@.-: %-', '')}
+if refusal and not refusal.err:find('^OOM ') then return refusal end
+if refusal then redis.call('ZREM', KEYS[2], '') end
+` + expire
+
+	// indexedScript takes a key and its index for each operation, and a letter, the old value, the new one
+	// and the TTL. The last argument says whether to write to the index, or only to heed it.
+	indexedScript = indexedPrelude + `local function apply(key, index, kind, old, value, ttl)
+expire(key, index)
+local current = redis.pcall('GET', key)
+if kind == 'g' or current ~= (kind ~= 'c' and old) then return current end
+if kind == 'c' and refusal then return refusal end
+if kind == 'd' then call('ZREM', index, key) call('DEL', key) return false end
+if ARGV[#ARGV] == '1' then call('ZADD', index, now + ttl, key) call('SET', key, value)
+else call('ZREM', index, key) call('SET', key, value, 'PX', ttl) end
+return 1
+end
+local answers = {}
+for i = 1, #KEYS / 2 do answers[i] = apply(KEYS[2*i-1], KEYS[2*i], unpack(ARGV, 4*i-3, 4*i)) end
+if #KEYS == 2 then return answers[1] end
+return answers`
+
+	indexedFenceScript = indexedPrelude + `expire(KEYS[1], KEYS[2])
+if call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+` + nextFence + saveFence
+)
+
+var kindLetters = map[storekit.Kind]string{storekit.Create: "c", storekit.Swap: "s", storekit.Delete: "d", storekit.Get: "g"}
+
+// indexedCommand puts one operation of any kind into a script, or several that are no Fence.
+func (s *Store) indexedCommand(ctx context.Context, r route, ops ...*storekit.Op) *goredis.Cmd {
+	if op := ops[0]; op.Kind == storekit.Fence {
+		return goredis.NewCmd(ctx, "eval", indexedFenceScript, 3, op.Key, s.indexOf(op.Key), beside(op.Key), op.Old, millis(fenceMemory))
+	}
+	args := append(make([]any, 0, 4+6*len(ops)), "eval", indexedScript, 2*len(ops))
+	for _, op := range ops {
+		args = append(args, op.Key, s.indexOf(op.Key))
+	}
+	for _, op := range ops {
+		args = append(args, kindLetters[op.Kind], op.Old, op.Value, millis(op.TTL))
+	}
+	return goredis.NewCmd(ctx, append(args, r.protects)...)
+}
+
+const slots = 16384
+
+// indexOf returns the index of a key. A server that is not sharded has only that of slot 0. So before
+// a store finds out that its server is sharded, it can only write to an index that is the right one.
+func (s *Store) indexOf(key string) string {
+	if !s.sharded.Load() {
+		return indexName(prefixOf(key), 0)
+	}
+	return indexName(prefixOf(key), slotOf(key))
+}
+
+func indexName(prefix string, slot int) string {
+	const tagOfSlot0 = "3560" // which spares most processes the table
+	if slot == 0 {
+		return prefix + "expiries{" + tagOfSlot0 + "}"
+	}
+	return prefix + "expiries{" + strconv.Itoa(int(slotTags()[slot])) + "}"
+}
+
+// slotTags has, for each slot, the least positive number that hashes to it.
+var slotTags = sync.OnceValue(func() *[slots]uint32 {
+	tags := new([slots]uint32)
+	for number, found := uint32(1), 0; found < slots; number++ {
+		if slot := slotOf(strconv.Itoa(int(number))); tags[slot] == 0 {
+			tags[slot] = number
+			found++
+		}
+	}
+	return tags
+})
+
+// slotOf is Redis Cluster's hash, CRC-16/XMODEM, of a key without braces. go-redis does not export its own.
+func slotOf(key string) int {
+	var crc uint16
+	for i := range len(key) {
+		crc ^= uint16(key[i]) << 8
+		for range 8 {
+			crc = crc<<1 ^ (crc>>15)*0x1021
+		}
+	}
+	return int(crc % slots)
+}

@@ -1,0 +1,285 @@
+package redis_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/backend/redis"
+	"github.com/dedup/dedup/integration/batchtest"
+	"github.com/dedup/dedup/integration/storefaults"
+	"github.com/dedup/dedup/integration/testserver"
+	"github.com/dedup/dedup/internal/storetest"
+)
+
+func restart(server *testserver.Redis) {
+	server.Kill()
+	server.Start()
+}
+
+func lossesOf(options *[]dedup.Option) <-chan dedup.Event {
+	losses := make(chan dedup.Event, 10)
+	*options = append(*options, dedup.WithObserver(func(_ context.Context, e dedup.Event) {
+		if e.Op == dedup.OpRestore {
+			losses <- e
+		}
+	}))
+	return losses
+}
+
+// One Guard writes, and is then idle. Another asks at once when the server is back.
+func TestEachKindOfRecordSurvivesACrash(t *testing.T) {
+	for name, c := range map[string]struct {
+		opts     testserver.Options
+		snapshot bool
+		client   string
+	}{
+		"empty":          {client: "from a URL"},
+		"borrowed":       {client: "borrowed"},
+		"older snapshot": {client: "from a URL", snapshot: true},
+		"evicting":       {client: "from a URL", snapshot: true, opts: evicting()},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			server := testserver.StartRedis(t, c.opts)
+			options := []dedup.Option{dedup.WithLockTTL(time.Hour), dedup.WithTimeout(time.Minute), dedup.WithLease(time.Hour)}
+			ctx, asker := t.Context(), storetest.New(t, clients[c.client](t, server.Addr), options...)
+			losses := lossesOf(&options)
+			writer := storetest.New(t, clients[c.client](t, server.Addr), options...)
+			storetest.Must(t, asker.Ping(ctx))
+
+			token, err := writer.Issue(ctx, "ann")
+			storetest.Must(t, errors.Join(err, writer.Transition(ctx, "order", "", "new")))
+			released, err := writer.Acquire(ctx, "released")
+			storetest.Must(t, err)
+			charges := 0
+			pay := func(g *dedup.Guard, failure error) error {
+				return storetest.ErrOf(g.Once(ctx, "steps", func(ctx context.Context) error {
+					_, err := dedup.Step(ctx, "charge", func(context.Context, dedup.StepInfo) (int, error) { charges++; return 1, nil })
+					return errors.Join(err, failure)
+				}, dedup.Resumable()))
+			}
+			_, err = dedup.Do(ctx, writer, "done", func(context.Context) (string, error) {
+				if c.snapshot {
+					server.Do("save")
+				}
+				return "first", nil
+			})
+			storetest.Must(t, errors.Join(err, writer.Consume(ctx, "ann", token), writer.Transition(ctx, "order", "new", "paid"),
+				released.Release(ctx), storetest.ErrOf(writer.Acquire(ctx, "held"))))
+			if pay(writer, errors.New("the mail failed")) == nil {
+				t.Fatal("the first attempt has not failed")
+			}
+
+			for range 2 { // what was restored is restored again
+				restart(server)
+				if err := asker.Consume(ctx, "ann", token); !errors.Is(err, dedup.ErrDuplicate) {
+					t.Errorf("the used token gave %v", err)
+				}
+				if result, err := dedup.Do(ctx, asker, "done", func(context.Context) (string, error) { return "second", nil }); result.Value != "first" {
+					t.Errorf("the finished call gave %+v, %v", result, err)
+				}
+				if err := asker.Transition(ctx, "order", "new", "paid"); !errors.Is(err, dedup.ErrDuplicate) {
+					t.Errorf("the step that was taken gave %v", err)
+				}
+				if _, err := asker.Acquire(ctx, "held"); !errors.Is(err, dedup.ErrDuplicate) {
+					t.Errorf("the lock that is held gave %v", err)
+				}
+				if loss := <-losses; loss.Outcome != dedup.OutcomeDataLost || !strings.Contains(loss.Err.Error(), "has restored "+map[bool]string{false: "5", true: "6"}[c.snapshot]) {
+					t.Errorf("the observer heard %+v", loss)
+				}
+			}
+			storetest.Must(t, errors.Join(storetest.ErrOf(asker.Acquire(ctx, "released")), pay(asker, nil)))
+			if charges != 1 {
+				t.Errorf("the step ran %d times", charges)
+			}
+			if ttl := server.Do("ttl", server.Do("keys", "dedup:t:*").([]any)[0]).(int64); (ttl == -1) != (c.opts.Config != nil) || ttl > 360 {
+				t.Errorf("the used token's TTL is %d", ttl)
+			}
+		})
+	}
+}
+
+func TestRunningWorkKeepsItsKeyThroughACrash(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{})
+	var log bytes.Buffer
+	options := []dedup.Option{dedup.WithLogger(slog.New(slog.NewTextHandler(&log, nil)))}
+	losses := lossesOf(&options)
+	url := "redis://" + server.Addr + "?timeout=1m"
+	g, rival := storetest.Open(t, url, options...), storetest.Open(t, url)
+	result, err := dedup.Do(t.Context(), g, "k", func(ctx context.Context) (string, error) {
+		restart(server)
+		// This is sent before anything is restored, and needs the claim.
+		_, err := dedup.Fence(ctx)
+		if _, err := rival.Once(t.Context(), "k", storetest.Nothing); !errors.Is(err, dedup.ErrInFlight) {
+			t.Errorf("a duplicate gave %v", err)
+		}
+		return "first", errors.Join(err, ctx.Err())
+	}, dedup.Lease(time.Hour))
+	storetest.Must(t, errors.Join(err, result.RecordErr))
+	runsOnce(t, rival, "k")
+	<-losses
+	if !strings.Contains(log.String(), "has lost records") {
+		t.Errorf("the log has %q", &log)
+	}
+}
+
+func TestAProcessThatStartsAfterTheCrashWaitsToo(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{})
+	runs(t, storetest.Open(t, "redis://"+server.Addr), "k", 10)
+	restart(server)
+	for deadline := time.Now().Add(time.Minute); server.Admin.Ping(t.Context()).Err() != nil && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+	if again := runs(t, storetest.Open(t, "redis://"+server.Addr), "k", 10); again > 0 {
+		t.Errorf("%d calls ran again", again)
+	}
+}
+
+func TestNewCallsWaitWhileAnotherProcessIsRestoring(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{})
+	proxy := testserver.NewProxy(t, server.Addr)
+	writer, asker := storetest.Open(t, "redis://"+proxy.Addr), storetest.Open(t, "redis://"+server.Addr+"?timeout=1m")
+	const chunks, chunk = 25, 256
+	runs(t, writer, "k", chunks*chunk)
+	// At this pace, the oldest records are back long after the grace is over.
+	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
+		if bytes.Contains(request, []byte("dedup:restoring")) {
+			time.Sleep(150 * time.Millisecond)
+		}
+		return request
+	})
+	restart(server)
+	if again := runs(t, asker, "k", 10); again > 0 {
+		t.Errorf("%d calls ran again", again)
+	}
+}
+
+func TestWhatTheServerHasKeptIsLeftAlone(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{Config: []string{"appendonly yes", "appendfsync always"}})
+	var options []dedup.Option
+	losses := lossesOf(&options)
+	url := "redis://" + server.Addr + "?timeout=1m"
+	g, operator := storetest.Open(t, url, options...), storetest.Open(t, url)
+	runs(t, g, "k", 10)
+	storetest.Must(t, operator.Forget(t.Context(), "k3"))
+	restart(server)
+	if again := runs(t, g, "k", 10); again != 1 || len(losses) > 0 {
+		t.Errorf("%d calls ran again, where one was forgotten, and %d losses were reported", again, len(losses))
+	}
+}
+
+func TestOnlyTheLatestWritesAreKept(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{})
+	url := "redis://" + server.Addr + "?timeout=1m&restore_mb="
+	g, forgetful := storetest.Open(t, url+"1"), storetest.Open(t, url+"0&namespace=forgetful")
+	runs(t, forgetful, "k", 1)
+	pay := func(key int) (ran bool) {
+		result, err := dedup.Do(t.Context(), g, strconv.Itoa(key), func(context.Context) ([]byte, error) { return make([]byte, 300<<10), nil })
+		storetest.Must(t, err)
+		return result.Ran
+	}
+	for key := range 4 {
+		pay(key)
+	}
+	restart(server)
+	if pay(3) || pay(2) || pay(1) || !pay(0) || runs(t, forgetful, "k", 1) != 1 {
+		t.Error("the records that came back are not the three that fit")
+	}
+}
+
+func TestAClusterRestoresTheNodeThatHasCrashed(t *testing.T) {
+	t.Parallel()
+	cluster := testserver.StartRedisCluster(t, false, testserver.Options{})
+	url := "redis+cluster://" + cluster.Hosts() + "?timeout=1m"
+	writer, asker := storetest.Open(t, url), storetest.Open(t, url)
+	runs(t, writer, "k", 100)
+	runs(t, asker, "k", 100)
+	restart(cluster.Nodes[1])
+	if again := runs(t, asker, "k", 100); again > 0 {
+		t.Errorf("%d calls ran again", again)
+	}
+}
+
+func TestAnIdleProcessRestoresAClustersNewPrimary(t *testing.T) {
+	t.Parallel()
+	cluster := testserver.StartRedisCluster(t, true, testserver.Options{Network: testserver.NewNetwork(t, 0)})
+	var options []dedup.Option
+	losses := lossesOf(&options)
+	url := "redis+cluster://" + cluster.Hosts() + "?timeout=1m&min_replicas=0"
+	writer := storetest.Open(t, url, options...)
+	replica := cluster.Nodes[3]
+	replica.Isolate()
+	runs(t, writer, "k", 100)
+	cluster.Nodes[0].Kill()
+	replica.Do("cluster", "failover", "takeover")
+	replica.Rejoin()
+	testserver.Eventually(t, "the restoration", func() error { return batchtest.Want(len(losses) > 0) })
+	if again := runs(t, writer, "k", 100); again > 0 {
+		t.Errorf("%d calls ran again", again)
+	}
+}
+
+// A managed service moves its address to the new primary, and leaves the old connections open.
+func TestAnIdleProcessFollowsAnAddressThatMoves(t *testing.T) {
+	t.Parallel()
+	old, successor := testserver.StartRedis(t, testserver.Options{}), testserver.StartRedis(t, testserver.Options{})
+	address := newMovingAddress(old.Addr)
+	client := goredis.NewClient(&goredis.Options{Dialer: address.dial})
+	defer client.Close()
+	g := storetest.New(t, redis.New(client, redis.Options{}))
+	storefaults.Recovers(t, g)
+	runs(t, g, "k", 9)
+
+	address.Store(successor.Addr)
+	host, port, _ := strings.Cut(testserver.DeadAddr(t), ":")
+	old.Do("replicaof", host, port)
+	awaitKeys(t, "dedup:d:*", 10, successor)
+}
+
+type movingAddress struct{ atomic.Value }
+
+func newMovingAddress(first string) *movingAddress {
+	a := new(movingAddress)
+	a.Store(first)
+	return a
+}
+
+func (a *movingAddress) dial(ctx context.Context, network, _ string) (net.Conn, error) {
+	return new(net.Dialer).DialContext(ctx, network, a.Load().(string))
+}
+
+func TestAfterAFailoverThatLostNothingTheNewPrimaryServesAtOnce(t *testing.T) {
+	t.Parallel()
+	primary, replica := startPair(t, testserver.Options{})
+	address := newMovingAddress(primary.Addr)
+	client := goredis.NewClient(&goredis.Options{Dialer: address.dial})
+	defer client.Close()
+	// The timeout is shorter than the wait after a crash.
+	g := storetest.New(t, redis.New(client, redis.Options{}), dedup.WithTimeout(1900*time.Millisecond))
+	storefaults.Recovers(t, g)
+	runs(t, g, "k", 10)
+	time.Sleep(3 * time.Second) // or the replica would look as if it had just restarted
+
+	primary.Kill()
+	replica.Do("replicaof", "no", "one")
+	address.Store(replica.Addr)
+	if ran := runs(t, g, "k", 11); ran != 1 {
+		t.Errorf("%d calls ran, of which one is new", ran)
+	}
+}

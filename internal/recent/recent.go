@@ -1,0 +1,187 @@
+// Package recent remembers the latest write that this process has made to each key, so that
+// it can be made again on a server that has lost it.
+//
+// A server that restarts or is replaced keeps a prefix of its history: nothing, a snapshot, or
+// what had reached its log or its replica. So one write that is found to have survived vouches
+// for all that were acknowledged before it was sent. Those are left alone, since another
+// process may have deleted them on purpose.
+package recent
+
+import (
+	"bytes"
+	"sync"
+	"time"
+
+	"github.com/dedup/dedup/internal/record"
+)
+
+const (
+	// maxAge is the default retention.
+	maxAge = 24 * time.Hour
+	// briefTTL divides claims and locks from the records that last.
+	briefTTL = 10 * time.Minute
+	// overhead is what a write takes beside its key and value: its struct, and its share of the map.
+	overhead = 200
+)
+
+// A Server names one life of one server. No Server is 0.
+type Server uint64
+
+// A Trip is the round trip in which a server has answered.
+type Trip struct {
+	Server         Server
+	Sent, Answered time.Time
+}
+
+// A Log holds writes, and drops the oldest when it is full. It is safe for concurrent use.
+type Log struct {
+	limit int
+	began time.Time // the writes' times count from here
+
+	mu     sync.Mutex
+	size   int
+	writes map[string]*write
+	// With two queues, expired locks reach the front of theirs, and take no room from results.
+	brief, lasting queue
+}
+
+// A write is the latest one to its key. Its key and value never change.
+type write struct {
+	key   string
+	value []byte
+
+	server         Server
+	sent, answered time.Duration
+	// The record stands at least until earliestExpiry, and has expired by latestExpiry.
+	earliestExpiry, latestExpiry time.Duration
+	deleted                      bool // this process has tried to delete the value
+	vouches                      bool // the server applied it between sent and answered, and at no other time
+
+	queue      *queue // nil once it has left the log
+	prev, next *write
+}
+
+func (w *write) size() int { return len(w.key) + len(w.value) + overhead }
+
+// NewLog returns a log that takes up to limit bytes.
+func NewLog(limit int) *Log {
+	return &Log{limit: limit, began: time.Now(), writes: map[string]*write{}}
+}
+
+// Wrote notes that value stands. applied is false if the trip only found it there, from an earlier try.
+func (l *Log) Wrote(trip Trip, key string, value []byte, ttl time.Duration, applied bool) {
+	if !record.IsRestorable(value) {
+		return
+	}
+	sent, answered := trip.Sent.Sub(l.began), trip.Answered.Sub(l.began)
+	w := &write{
+		key: key, value: bytes.Clone(value), server: trip.Server, vouches: applied && record.HasOneWriter(value),
+		sent: sent, answered: answered, earliestExpiry: sent + ttl, latestExpiry: answered + ttl,
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if known := l.writes[key]; known != nil {
+		if known.supersedes(w) {
+			return
+		}
+		l.remove(known)
+	}
+	if w.size() > l.limit {
+		return
+	}
+	l.writes[key] = w
+	l.size += w.size()
+	if ttl <= briefTTL {
+		l.brief.push(w)
+	} else {
+		l.lasting.push(w)
+	}
+	l.trim(answered)
+}
+
+// supersedes reports whether the server applied w after other, whose answer came later all the same.
+func (w *write) supersedes(other *write) bool {
+	if w.deleted {
+		return w.isDeletionOf(other.value)
+	}
+	return w.answered >= other.sent && record.Follows(w.value, other.value)
+}
+
+// isDeletionOf lets a release cover each renewal of its claim.
+func (w *write) isDeletionOf(value []byte) bool {
+	return bytes.Equal(w.value, value) || record.SameHolder(w.value, value)
+}
+
+// Deleting notes a Delete before it is sent. If its reply is lost, the key may
+// pass to someone else all the same, and must not be taken back.
+func (l *Log) Deleting(key string, old []byte) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if known := l.writes[key]; known != nil && known.isDeletionOf(old) {
+		known.deleted, known.vouches = true, false
+	}
+}
+
+// FoundAbsent notes that key has no record, as after another process has forgotten it.
+func (l *Log) FoundAbsent(trip Trip, key string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if known := l.writes[key]; known != nil && known.server == trip.Server && known.answered < trip.Sent.Sub(l.began) {
+		known.deleted, known.vouches = true, false
+	}
+}
+
+// Trim drops the oldest writes that have expired or are too old.
+func (l *Log) Trim() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.trim(time.Since(l.began))
+}
+
+func (l *Log) trim(now time.Duration) {
+	for _, q := range [...]*queue{&l.brief, &l.lasting} {
+		for q.first != nil && (q.first.latestExpiry < now || q.first.answered+maxAge < now) {
+			l.remove(q.first)
+		}
+	}
+	for l.size > l.limit {
+		oldest := l.brief.first
+		if oldest == nil || l.lasting.first != nil && l.lasting.first.answered < oldest.answered {
+			oldest = l.lasting.first
+		}
+		l.remove(oldest)
+	}
+}
+
+func (l *Log) remove(w *write) {
+	w.queue.remove(w)
+	delete(l.writes, w.key)
+	l.size -= w.size()
+}
+
+// A queue links writes from the oldest to the newest. container/list would allocate once more for each.
+type queue struct{ first, last *write }
+
+func (q *queue) push(w *write) {
+	w.queue, w.prev = q, q.last
+	if q.last == nil {
+		q.first = w
+	} else {
+		q.last.next = w
+	}
+	q.last = w
+}
+
+func (q *queue) remove(w *write) {
+	if w.prev == nil {
+		q.first = w.next
+	} else {
+		w.prev.next = w.next
+	}
+	if w.next == nil {
+		q.last = w.prev
+	} else {
+		w.next.prev = w.prev
+	}
+	w.queue, w.prev, w.next = nil, nil, nil
+}

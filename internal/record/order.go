@@ -1,0 +1,105 @@
+package record
+
+// This file orders the values of one key, for a store that may lose writes and has to put them back.
+
+// tagOf returns 0 for a value that is none of this format's.
+func tagOf(value []byte) Tag {
+	t, _, _ := splitHeader(value)
+	return t
+}
+
+func (t Tag) isOutcome() bool { return t.hasContent() || t == Done || t == Unknown }
+
+// ownerOf returns the nonce of a claim.
+func ownerOf(value []byte) (owner Nonce) {
+	copy(owner[:], value[min(headerSize, len(value)):])
+	return owner
+}
+
+// IsRestorable reports whether it is safe to write value again after a store has lost it.
+// An issued token is not: a process that has since exited may have used it.
+func IsRestorable(value []byte) bool {
+	switch t := tagOf(value); t {
+	case Claim, tagJournal, tagUsed, tagState, tagMark, tagBlank:
+		return true
+	default:
+		return t.isOutcome()
+	}
+}
+
+// Continues reports whether to write value in the place of old, which may be nil, carries on work
+// that has its key already: a renewal, a step or an outcome. Any other write may make a winner.
+func Continues(old, value []byte) bool {
+	t := tagOf(value)
+	return t == Claim && old != nil || t == tagJournal || t.isOutcome()
+}
+
+// HasOneWriter reports whether only one call ever writes value. A move copies states between stores.
+func HasOneWriter(value []byte) bool {
+	t := tagOf(value)
+	return t == Claim || t == tagJournal || t == tagUsed || t.isOutcome()
+}
+
+// IsClaim reports whether value is a claim.
+func IsClaim(value []byte) bool { return tagOf(value) == Claim }
+
+// SameHolder reports whether a and b are claims of one call.
+func SameHolder(a, b []byte) bool {
+	return IsClaim(a) && IsClaim(b) && ownerOf(a) == ownerOf(b)
+}
+
+// Follows reports whether the two values show that a was written after b.
+func Follows(a, b []byte) bool {
+	switch ofA, ofB := tagOf(a), tagOf(b); {
+	case ofA == tagUsed:
+		return ofB == tagIssued
+	case ofA.isOutcome():
+		return ofB == Claim
+	case SameHolder(a, b):
+		later, _ := DecodeWork(a)
+		earlier, _ := DecodeWork(b)
+		return later.Horizon > earlier.Horizon
+	case ofA == tagState && (ofB == tagState || ofB == tagBlank):
+		later, _ := DecodeState(a)
+		earlier, _ := DecodeStateOrBlank(b)
+		return later.Steps > earlier.Steps
+	case ofA == tagJournal && ofB == tagJournal:
+		later, _ := DecodeJournal(a)
+		earlier, _ := DecodeJournal(b)
+		if later.Owner == earlier.Owner {
+			return later.Writes > earlier.Writes
+		}
+		return later.progress() > earlier.progress()
+	}
+	return false
+}
+
+// progress counts each step once for its start, and once for its outcome.
+func (r Journal) progress() (events int) {
+	for _, step := range r.Steps {
+		events++
+		if step.IsFinished() {
+			events++
+		}
+	}
+	return events
+}
+
+// Outranks reports whether a value that a store once acknowledged, and that has not expired,
+// should replace the different one that stands now. holdsClaim says that the call which
+// wrote it is still running.
+//
+// Where neither follows the other, they are rivals for one win. The acknowledged value has that win,
+// so the other comes from an old snapshot, or was written after the loss and reported to nobody.
+func Outranks(acknowledged, standing []byte, holdsClaim bool) bool {
+	switch t := tagOf(acknowledged); {
+	case Follows(acknowledged, standing):
+		return true
+	case t != tagOf(standing) || Follows(standing, acknowledged):
+		return false
+	case t == tagJournal:
+		return holdsClaim // a takeover changes the owner and nothing else
+	default:
+		return t == Claim || t == tagUsed || t == tagState
+	}
+}
