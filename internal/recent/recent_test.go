@@ -149,7 +149,7 @@ func (f *fleet) token(t *rapid.T) {
 func (f *fleet) meaning() map[string]string {
 	meaning := map[string]string{}
 	for key, value := range f.records {
-		if journal, err := record.DecodeJournal(value); err == nil && !record.IsClaim(f.records[record.RecordKeyOf(key)]) {
+		if journal, err := record.DecodeJournal(value); err == nil && !record.IsClaim(f.records[record.WorkKeyOf(key)]) {
 			value = fmt.Append(nil, journal.Steps)
 		}
 		meaning[key] = string(value)

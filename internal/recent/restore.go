@@ -202,7 +202,7 @@ func (r *Restoration) repair(w *write, standing []byte, now time.Duration) (_ st
 		op.Kind = storekit.Create
 		return op, true
 	}
-	claim := r.log.writes[record.RecordKeyOf(w.key)]
+	claim := r.log.writes[record.WorkKeyOf(w.key)]
 	holdsClaim := claim != nil && !claim.deleted && now < claim.earliestExpiry && record.IsClaim(claim.value)
 	op.Kind = storekit.Swap
 	return op, record.Outranks(w.value, standing, holdsClaim)

@@ -84,8 +84,8 @@ func PrefixIn(stored string) (_ Prefix, ok bool) {
 	return Prefix(stored[:size]), true
 }
 
-// RecordKeyOf returns the stored key of the call that a journal belongs to, or "" for a key of another kind.
-func RecordKeyOf(journal string) string {
+// WorkKeyOf returns the stored key of the [Work] that a journal belongs to, or "" for a key of another kind.
+func WorkKeyOf(journal string) string {
 	prefix, ok := PrefixIn(journal)
 	if !ok || Kind(journal[len(prefix)]) != KindJournal {
 		return ""

@@ -15,7 +15,6 @@ type Proxy struct {
 	Port int
 
 	requests, replies atomic.Pointer[Filter]
-	roundTrips        atomic.Int64
 }
 
 // A Filter sees each chunk that goes one way, and returns what to pass on.
@@ -24,10 +23,9 @@ type Filter func(c *Conn, chunk []byte) []byte
 
 // A Conn is one relayed connection.
 type Conn struct {
-	ctx      context.Context
-	cut      context.CancelFunc
-	isLast   atomic.Bool // it is cut after the chunk that is passing
-	awaiting atomic.Bool // a request has passed since the last reply
+	ctx    context.Context
+	cut    context.CancelFunc
+	isLast atomic.Bool // it is cut after the chunk that is passing
 }
 
 // Cut closes both sides.
@@ -87,9 +85,6 @@ func (p *Proxy) CutAtRandom(dice *rand.Rand, share float64) (cuts *atomic.Int64)
 	return cuts
 }
 
-// RoundTrips counts the times that the server has answered a request.
-func (p *Proxy) RoundTrips() int { return int(p.roundTrips.Load()) }
-
 func (p *Proxy) relay(ctx context.Context, client net.Conn, target string) {
 	defer client.Close()
 	server, err := net.Dial("tcp", target)
@@ -99,20 +94,14 @@ func (p *Proxy) relay(ctx context.Context, client net.Conn, target string) {
 	c := &Conn{}
 	c.ctx, c.cut = context.WithCancel(ctx)
 	var wg sync.WaitGroup
-	wg.Go(func() { c.pump(server, client, &p.requests, func() { c.awaiting.Store(true) }) })
-	wg.Go(func() {
-		c.pump(client, server, &p.replies, func() {
-			if c.awaiting.Swap(false) {
-				p.roundTrips.Add(1)
-			}
-		})
-	})
+	wg.Go(func() { c.pump(server, client, &p.requests) })
+	wg.Go(func() { c.pump(client, server, &p.replies) })
 	<-c.ctx.Done()
 	_, _ = client.Close(), server.Close()
 	wg.Wait()
 }
 
-func (c *Conn) pump(to, from net.Conn, filter *atomic.Pointer[Filter], count func()) {
+func (c *Conn) pump(to, from net.Conn, filter *atomic.Pointer[Filter]) {
 	defer c.cut()
 	buffer := make([]byte, 32<<10)
 	for {
@@ -120,7 +109,6 @@ func (c *Conn) pump(to, from net.Conn, filter *atomic.Pointer[Filter], count fun
 		if err != nil {
 			return
 		}
-		count()
 		chunk := buffer[:n]
 		if f := filter.Load(); f != nil && *f != nil {
 			chunk = (*f)(c, chunk)
