@@ -75,7 +75,7 @@ func TestAFailoverLosesOnlyWhatNoReplicaConfirmed(t *testing.T) {
 }
 
 // startPair starts a primary and a replica that nobody promotes but the test.
-func startPair(t *testing.T, opts testserver.Options) (primary, replica *testserver.Redis) {
+func startPair(t testing.TB, opts testserver.Options) (primary, replica *testserver.Redis) {
 	primary, replica = testserver.StartRedis(t, opts), testserver.StartRedis(t, opts)
 	host, port, _ := strings.Cut(primary.Addr, ":")
 	replica.Do("replicaof", host, port)
