@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -43,6 +44,12 @@ func isForbidden(err error) bool {
 func isReply(err error) bool {
 	_, ok := errors.AsType[goredis.Error](err)
 	return ok && !errors.Is(err, goredis.Nil)
+}
+
+// isRefusal reports whether err is the server's answer to a command, and not to all commands for the moment.
+func isRefusal(err error) bool {
+	passing := []string{"BUSY", "LOADING", "MASTERDOWN", "TRYAGAIN", "CLUSTERDOWN", "max number of clients"}
+	return isReply(err) && !slices.ContainsFunc(passing, func(code string) bool { return goredis.HasErrorPrefix(err, code) })
 }
 
 func isAsk(err error) bool {

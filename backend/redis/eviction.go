@@ -110,8 +110,8 @@ func (s *Store) indexedCommand(ctx context.Context, r route, ops ...*storekit.Op
 
 const slots = 16384
 
-// indexOf returns the index of a key. A server that is not sharded has only that of slot 0. So before
-// a store finds out that its server is sharded, it can only write to an index that is the right one.
+// indexOf returns the index of a key. A sharded server has one for each slot, and any other only that
+// of slot 0. A store that has not yet noticed the shards so gets CROSSSLOT, and never writes to a wrong index.
 func (s *Store) indexOf(key string) string {
 	if !s.sharded.Load() {
 		return indexName(prefixOf(key), 0)

@@ -40,7 +40,7 @@ func (p *primary) exchange(ctx context.Context, r route, ops []*storekit.Op) {
 		r.dialect = p.dialect()
 		wasSharded := s.sharded.Load()
 		// Operations can share a script only where all keys are on one server.
-		p.sendBatch(ctx, r, unanswered, !wasSharded && (r.indexed || r.dialect.swapMany != ""))
+		p.sendBatch(ctx, r, unanswered, s.cluster == nil && !wasSharded && (r.indexed || r.dialect.swapMany != ""))
 		if r.indexed && !wasSharded && slices.ContainsFunc(unanswered, func(op *storekit.Op) bool { return isCrossSlot(op.Err) }) {
 			s.sharded.Store(true)
 			continue

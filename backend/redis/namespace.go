@@ -28,7 +28,10 @@ type namespace struct {
 // flag stands while some process is restoring records.
 func (n *namespace) flag() string { return n.prefix + "restoring" }
 
-// notice stands while the namespace has an index.
+// restartFlag stands for the grace after a restart, for the sake of processes that start then.
+func (n *namespace) restartFlag() string { return n.prefix + "restarted" }
+
+// notice stands while the namespace has an index. It holds the time of the next scan, or draining.
 func (n *namespace) notice() string { return n.prefix + "expiries" }
 
 func prefixOf(key string) string {
@@ -59,23 +62,40 @@ func (s *Store) namespacesOf(ops []*storekit.Op, found []*namespace) []*namespac
 	return found
 }
 
-// enter finds out what other processes have left in a namespace. It returns errRestoring while one has its flag up.
-func (l *life) enter(ctx context.Context, n *namespace) error {
+// enter finds out what other processes have left in a namespace. It returns errRestoring while a flag is up.
+func (v *view) enter(ctx context.Context, n *namespace) error {
+	l := v.life
 	if _, ok := l.unflagged.get(n); ok {
 		return nil
 	}
-	replies, err := n.store.runShared(ctx, []any{"get", n.flag()}, []any{"get", n.notice()})
+	commands := [][]any{{"get", n.notice()}, {"get", n.flag()}, {"get", n.restartFlag()}}
+	if v.eviction == evictsVolatile {
+		// This process may exit before its sweeper has run.
+		commands = append(commands, []any{"set", n.notice(), scanNow, "nx"})
+	}
+	replies, err := n.store.runShared(ctx, commands...)
 	if err != nil {
 		return err
 	}
-	if _, hasIndex := replies[1].(string); hasIndex {
+	stands := func(i int) bool {
+		_, isValue := replies[i].(string)
+		return isValue
+	}
+	if stands(0) {
 		n.useIndex()
 	}
-	if _, isFlagged := replies[0].(string); isFlagged && l.restoration != nil {
+	// A process that knew the earlier life has had its own grace.
+	if l.restoration != nil && (stands(1) || stands(2) && !l.isSuccessor) {
 		return errRestoring
 	}
 	l.unflagged.getOrAdd(n, func() struct{} { return struct{}{} })
 	return nil
+}
+
+func (s *Store) announceRestart(ctx context.Context) {
+	for _, n := range s.namespaces.values() {
+		_, _ = s.runShared(ctx, []any{"set", n.restartFlag(), "1", "nx", "px", millis(grace)}) // as in raiseFlags
+	}
 }
 
 func (s *Store) raiseFlags(ctx context.Context, namespaces []*namespace) {
@@ -91,7 +111,7 @@ func (s *Store) raiseFlags(ctx context.Context, namespaces []*namespace) {
 func (s *Store) runShared(ctx context.Context, commands ...[]any) (replies []any, err error) {
 	if s.cluster == nil {
 		replies = s.runAll(ctx, commands)
-		if err, _ := replies[0].(error); err != nil && !isReply(err) {
+		if err, _ := replies[0].(error); err != nil && !isRefusal(err) {
 			return nil, err
 		}
 		return replies, nil

@@ -3,7 +3,7 @@ package redis
 import (
 	"context"
 	"errors"
-	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -37,9 +37,15 @@ type primary struct {
 	client goredis.UniversalClient
 	dialects
 
-	dials    dialCounter
-	view     atomic.Pointer[view] // nil before the first look
-	adopting sync.Mutex           // orders the changes of view
+	dials dialCounter
+	view  atomic.Pointer[view] // nil before the first look
+	// isDemoted is set while a cluster's node is a replica, and its timer is stopped.
+	isDemoted atomic.Bool
+
+	// adopting orders the changes of view, and guards the two fields below.
+	adopting   sync.Mutex
+	wasLoading bool
+	pastLives  []string // their ids
 
 	watched atomic.Bool
 	// sample is a key that was lately sent here. The timer's own commands need one that this user may touch.
@@ -50,7 +56,7 @@ type primary struct {
 // A view is what one INFO has shown. It never changes.
 type view struct {
 	asked time.Time
-	dials uint64 // the connections that had been made by then
+	dials uint64 // the count of connections by then
 	info  info   // nil if the server withholds it
 
 	life     *life
@@ -60,6 +66,7 @@ type view struct {
 
 func newPrimary(s *Store, client goredis.UniversalClient) *primary {
 	p := &primary{store: s, client: client}
+	p.dials.client, _ = client.(*goredis.Client)
 	client.AddHook(&p.dials)
 	return p
 }
@@ -97,7 +104,7 @@ func (p *primary) serves(ctx context.Context, key string) bool {
 
 // currentView returns a view of the server that has answered all commands so far.
 func (p *primary) currentView(ctx context.Context) (*view, error) {
-	if v := p.view.Load(); v != nil && v.dials == p.dials.Load() {
+	if v := p.view.Load(); v != nil && v.dials == p.dials.count() && !p.isDemoted.Load() {
 		return v, nil
 	}
 	return p.look(ctx)
@@ -105,7 +112,7 @@ func (p *primary) currentView(ctx context.Context) (*view, error) {
 
 // look asks the server. Looks are not shared, so that a silent connection holds up only its own.
 func (p *primary) look(ctx context.Context) (*view, error) {
-	next := &view{asked: time.Now(), dials: p.dials.Load()}
+	next := &view{asked: time.Now(), dials: p.dials.count()}
 	text, err := p.client.Info(ctx).Result()
 	if err == nil {
 		next.info = parseInfo(text)
@@ -118,6 +125,7 @@ func (p *primary) look(ctx context.Context) (*view, error) {
 	case err != nil && !withholdsInfo(err, last):
 		return nil, err
 	case next.info["loading"] == "1":
+		p.wasLoading = true
 		return nil, errLoading
 	case last != nil && next.dials <= last.dials && next.asked.Before(last.asked):
 		return last, nil
@@ -129,16 +137,17 @@ func (p *primary) look(ctx context.Context) (*view, error) {
 	default:
 		p.adopt(ctx, last, next)
 	}
+	p.isDemoted.Store(false)
 	return next, nil
 }
 
 // withholdsInfo reports whether err says that the store must do without INFO. Proxies
-// word that as they like, so any refusal will do, unless the server has answered before.
+// word that as they like, so any lasting refusal will do, unless the server has answered before.
 func withholdsInfo(err error, last *view) bool {
 	if last != nil && last.info != nil {
 		return isWithheld(err) && !quotedSetup.MatchString(err.Error())
 	}
-	return isReply(err)
+	return isRefusal(err)
 }
 
 func (p *primary) isReplica(server info) bool {
@@ -153,27 +162,36 @@ func (p *primary) isAnyNode(server info) bool {
 
 // adopt completes next, and makes it the view. last is nil at first.
 func (p *primary) adopt(ctx context.Context, last, next *view) {
-	id := next.info.lifeID()
+	s, id := p.store, next.info.lifeID()
 	if p.isReplica(next.info) || p.isAnyNode(next.info) {
 		id = ""
 	}
-	next.eviction = evictionOf(next.info, p.store.opts)
-	isNew := last == nil || last.life.id != id
+	if next.info["cluster_enabled"] == "1" {
+		s.sharded.Store(true)
+	}
+	next.eviction = evictionOf(next.info, s.opts)
+	// No life comes back. If an id does, a proxy has passed INFO to each of its servers in turn.
+	isNew := last == nil || last.life.id != id && !slices.Contains(p.pastLives, id)
 	if isNew {
 		p.beginLife(ctx, id, last, next)
 	} else {
 		next.life, next.replicas = last.life, last.replicas
 	}
-	next.replicas = next.replicas.after(next.info, next.asked)
+	if !p.isAnyNode(next.info) { // WAIT would go to any node too
+		next.replicas = next.replicas.after(next.info, next.asked)
+	}
 	if next.replicas.expected && !next.replicas.isLive {
 		next.life.replicaIsAway.Store(true)
+	}
+	if s.recent != nil && id == next.life.id {
+		s.recent.WasAlive(next.life.number, next.asked)
 	}
 	p.view.Store(next)
 	if isNew {
 		p.startRestoring(next.life)
 	}
 	if next.eviction == evictsVolatile {
-		for _, n := range p.store.namespaces.values() {
+		for _, n := range s.namespaces.values() {
 			n.useIndex()
 		}
 	}
@@ -202,7 +220,7 @@ func (p *primary) tick(ctx context.Context) (pause time.Duration, err error) {
 	v, err := p.look(ctx)
 	switch {
 	case err != nil:
-		return lookAfterFailure, p.findSuccessor(ctx, key, err)
+		return p.findSuccessor(ctx, key, err)
 	case v.info == nil:
 		return lookWhenWithheld, nil
 	}
@@ -211,7 +229,7 @@ func (p *primary) tick(ctx context.Context) (pause time.Duration, err error) {
 }
 
 // findSuccessor leads the client away from a server that has failed or been demoted, as calls would if there were any.
-func (p *primary) findSuccessor(ctx context.Context, key string, failure error) error {
+func (p *primary) findSuccessor(ctx context.Context, key string, failure error) (pause time.Duration, _ error) {
 	s := p.store
 	if s.cluster == nil {
 		if errors.Is(failure, errReplica) {
@@ -220,31 +238,18 @@ func (p *primary) findSuccessor(ctx context.Context, key string, failure error) 
 				_ = p.client.Process(ctx, p.dialect().command(ctx, &storekit.Op{Kind: storekit.Get, Key: key}))
 			}
 		}
-		return failure
+		return lookAfterFailure, failure
 	}
 	s.cluster.ReloadState(s.background)
 	successor, err := s.primaryOf(ctx, key)
 	if err != nil || successor == p {
-		return failure
+		return lookAfterFailure, failure
 	}
 	successor.watch(key, 0)
-	p.dials.Add(1) // if this node is promoted again, the first batch must not trust the last view
-	p.watched.Store(false)
-	return errStop
-}
-
-// A dialCounter is a hook that counts a client's new connections.
-type dialCounter struct{ atomic.Uint64 }
-
-func (d *dialCounter) DialHook(next goredis.DialHook) goredis.DialHook {
-	return func(ctx context.Context, network, addr string) (net.Conn, error) {
-		defer d.Add(1)
-		return next(ctx, network, addr)
+	if !errors.Is(failure, errReplica) {
+		return lookEvery, failure // the node may come back, and still have other slots
 	}
-}
-
-func (*dialCounter) ProcessHook(next goredis.ProcessHook) goredis.ProcessHook { return next }
-
-func (*dialCounter) ProcessPipelineHook(next goredis.ProcessPipelineHook) goredis.ProcessPipelineHook {
-	return next
+	p.isDemoted.Store(true)
+	p.watched.Store(false)
+	return 0, errStop
 }

@@ -105,7 +105,6 @@ func newStore(client goredis.UniversalClient, opts Options, closeClient func() e
 	}
 	if clusterClient, ok := client.(*goredis.ClusterClient); ok {
 		s.cluster = &cluster{ClusterClient: clusterClient}
-		s.sharded.Store(true)
 		config.Shard, config.Send = s.cluster.addrOf, s.cluster.reloading(s.send)
 	} else {
 		s.only = newPrimary(s, client)

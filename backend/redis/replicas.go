@@ -28,7 +28,7 @@ var (
 	// errMarkerRefused is the fault of one key, which is forbidden or in a slot that is being moved.
 	errMarkerRefused = errors.New("min_replicas cannot be applied to this key")
 	errCannotWait    = errors.New("the server has a replica and refuses WAIT; allow it, or accept a loss in a failover with min_replicas=0")
-	errReplicaAway   = errors.New("the primary's replica does not confirm writes, so new calls wait for it, for up to 30 s (see min_replicas)")
+	errReplicaAway   = errors.New("the primary's replica does not confirm writes, so new calls wait until it does, or has been silent for 30 s (see min_replicas)")
 )
 
 // replicas is what a view knows of a primary's replicas.
@@ -38,11 +38,13 @@ type replicas struct {
 	// copy, which can take minutes. So it is waited for only for maxLag, unless it confirms.
 	newSince time.Time
 	isLive   bool // one has reported within maxLag, or is that new
+	most     int  // that were connected at once; one that is cut off can still be promoted
 	expected bool // wins need one by default
 }
 
 // after returns what is known once server has been asked. server is nil if it withholds INFO.
 func (r replicas) after(server info, asked time.Time) replicas {
+	r.most = max(r.most, int(server.number("connected_slaves")))
 	hasNew := false
 	for _, replica := range server.onlineReplicas() {
 		heardAt := asked.Add(-time.Duration(replica.number("lag")) * time.Second)
@@ -91,11 +93,13 @@ func (s *Store) isWithoutReplica(v *view) bool {
 	return s.opts.MinReplicas == 0 && v.replicas.expected && v.life.replicaIsAway.Load()
 }
 
-// hasConfirmedAll reports whether a replica had every answer, as far as this process saw.
-func (s *Store) hasConfirmedAll(v *view) bool { return s.replicasFor(v) > 0 && !s.isWithoutReplica(v) }
+// hasConfirmedAll reports whether every replica had every answer, as far as this process saw.
+func (s *Store) hasConfirmedAll(v *view) bool {
+	return s.replicasFor(v) >= max(v.replicas.most, 1) && !s.isWithoutReplica(v)
+}
 
 // needsReplica reports whether op fails when no replica confirms it. A Delete never does: a record that
-// comes back lets no duplicate through. By default running work does not either, since it is restored.
+// comes back lets no duplicate through. By default running work does not either, since this process can restore it.
 func (s *Store) needsReplica(op *storekit.Op, failure error) bool {
 	if op.Kind == storekit.Delete {
 		return false

@@ -23,16 +23,18 @@ const (
 	grace = 2 * time.Second
 	// flagTTL is how long they go on waiting after the last write that any process has restored.
 	flagTTL = time.Second
+	// maxPastLives is more than a proxy has shards.
+	maxPastLives = 1024
 	// chunkTimeout limits one round trip of a restoration, which may carry some megabytes.
 	chunkTimeout = 10 * time.Second
 )
 
 var (
-	errRestoring = errors.New("the server has restarted or been replaced, and its records are being restored")
+	errRestoring = errors.New("the server has restarted or been replaced, and its records are being restored (see restore_mb)")
 	errReplaced  = errors.New("the server has been replaced")
 )
 
-// A life is a server from its start, or its promotion, until it ends. Within one, no write is lost.
+// A life is a server from its start, or its promotion, until it ends. Only between two are writes lost.
 //
 // A new life takes only the calls of running work until three things are so: this process has
 // restored its writes, the grace is over, and no other process has its flag up.
@@ -41,9 +43,10 @@ type life struct {
 	number recent.Server
 	began  time.Time
 
-	isSuccessor bool // this store has known the life before it
-	isForgetful bool // it follows a restart without an append-only file
-	opensAt     time.Time
+	isSuccessor bool      // this store has known the life before it
+	isForgetful bool      // it follows a restart without an append-only file
+	needsGrace  bool      // other processes may have records to restore
+	opensAt     time.Time // is read only once restored is closed
 
 	restoration *recent.Restoration
 	restored    chan struct{}
@@ -97,12 +100,15 @@ func (p *primary) beginLife(ctx context.Context, id string, last, next *view) {
 		l.isOpen.Store(true)
 		return
 	}
+	if len(p.pastLives) < maxPastLives {
+		p.pastLives = append(p.pastLives, id)
+	}
 	l.restoration = s.recent.Restoration(l.number, func(ctx context.Context, ops []*storekit.Op) error { return p.sendRestoring(ctx, l, ops) })
-	switch {
-	case !l.isSuccessor:
+	if l.isSuccessor {
+		l.needsGrace = hasRestarted || !next.wasReplicaOf(before) || !s.hasConfirmedAll(before)
+	} else {
+		l.needsGrace = p.wasLoading
 		l.opensAt = l.began.Add(next.info.youthPause(ctx))
-	case hasRestarted || !next.wasReplicaOf(before) || !s.hasConfirmedAll(before):
-		l.opensAt = l.began.Add(grace)
 	}
 }
 
@@ -129,11 +135,17 @@ func (p *primary) startRestoring(l *life) {
 	if l.restoration == nil {
 		return
 	}
-	s := p.store
+	s, hasBegun := p.store, false
 	s.repeat(0, func(ctx context.Context) (time.Duration, error) {
 		s.awaitHandover()
 		if p.view.Load().life != l {
 			return 0, errStop
+		}
+		if !hasBegun {
+			if err := p.beginGrace(ctx, l); err != nil {
+				return lookAfterFailure, err
+			}
+			hasBegun = true
 		}
 		tally, err := l.restoration.All(ctx, func(key string) bool { return p.serves(ctx, key) })
 		if err != nil {
@@ -145,6 +157,29 @@ func (p *primary) startRestoring(l *life) {
 		}
 		return 0, errStop
 	})
+}
+
+// beginGrace fails until the server takes calls, since no process can restore before that.
+func (p *primary) beginGrace(ctx context.Context, l *life) error {
+	s := p.store
+	// A cluster's node answers INFO at once after a restart, and calls only some seconds later.
+	if s.cluster != nil {
+		err := p.sendRestoring(ctx, l, []*storekit.Op{{Kind: storekit.Get, Key: *p.sample.Load()}})
+		l.needsGrace = l.needsGrace || goredis.IsClusterDownError(err)
+		if err != nil {
+			return err
+		}
+	}
+	if !l.needsGrace {
+		return nil
+	}
+	l.opensAt = time.Now().Add(grace)
+	if l.isSuccessor {
+		ctx, cancel := context.WithTimeout(ctx, grace)
+		defer cancel()
+		s.announceRestart(ctx)
+	}
+	return nil
 }
 
 // awaitHandover returns when all writes that an earlier life has answered are in the log.

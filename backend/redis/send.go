@@ -68,7 +68,7 @@ func (p *primary) admit(ctx context.Context, v *view, ops []*storekit.Op) ([]*st
 	refusal := v.life.awaitOpen(ctx)
 	for _, n := range namespaces {
 		if refusal == nil {
-			refusal = v.life.enter(ctx, n)
+			refusal = v.enter(ctx, n)
 		}
 	}
 	r := routeFor(v, namespaces)

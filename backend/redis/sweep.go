@@ -8,8 +8,6 @@ import (
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
-
-	"github.com/dedup/dedup/internal/record"
 )
 
 const (
@@ -21,9 +19,8 @@ const (
 	keysPerIndex    = 256
 	busyRound       = 64
 
-	// The notice has one of these values.
-	allProtected = "protected" // the records from before the index are in it too
-	draining     = "draining"  // the server no longer evicts, and new records have a TTL again
+	// draining is the notice once the server no longer evicts, and new records have a TTL again.
+	draining = "draining"
 
 	// dueScript answers nil for an index that is empty.
 	dueScript = clock + `if call('ZCARD', KEYS[1]) == 0 then return false end
@@ -31,13 +28,6 @@ return call('ZRANGEBYSCORE', KEYS[1], '-inf', now - 1, 'LIMIT', 0, ARGV[1])`
 
 	sweepScript = expire + `for i = 2, #KEYS do expire(KEYS[i], KEYS[1]) end
 return 1`
-
-	// The ZREM lets the script write on a full server.
-	protectScript = clock + `local ttl = call('PTTL', KEYS[1])
-if ttl < 0 then return 0 end
-call('ZREM', KEYS[2], '')
-call('ZADD', KEYS[2], now + ttl, KEYS[1])
-return call('PERSIST', KEYS[1])`
 )
 
 // A sweeper deletes the expired records of one namespace. Calls do not wait for
@@ -89,9 +79,9 @@ func (w *sweeper) round(ctx context.Context) (pause time.Duration, err error) {
 	switch {
 	case slices.ContainsFunc(s.views(), func(v *view) bool { return v.eviction == evictsVolatile }):
 		w.empty = 0
-		if notice != allProtected {
-			w.startProtecting(ctx)
-		}
+		w.protectIfDue(ctx, notice)
+	case w.empty >= total && total == 1 && !w.isUnsharded(ctx):
+		w.empty = 0
 	case w.empty >= total:
 		s.client.Del(ctx, w.notice())
 		w.indexed.Store(false)
@@ -103,6 +93,15 @@ func (w *sweeper) round(ctx context.Context) (pause time.Duration, err error) {
 		return 0, nil
 	}
 	return sweepEvery, nil
+}
+
+// isUnsharded asks the server, since no call may have shown it yet that a proxy has an index for each slot.
+func (w *sweeper) isUnsharded(ctx context.Context) bool {
+	err := w.store.client.Eval(ctx, "return 1", []string{indexName(w.prefix, 0), indexName(w.prefix, 1)}).Err()
+	if isCrossSlot(err) {
+		w.store.sharded.Store(true)
+	}
+	return err == nil
 }
 
 // evictsNowhere is false for a store that cannot tell or does not care, which must not contradict those that can.
@@ -121,57 +120,4 @@ func (w *sweeper) nextIndexes() (indexes []string, total int) {
 		w.slot = (w.slot + 1) % slots
 	}
 	return indexes, slots
-}
-
-const (
-	scanPage  = 1000
-	scanPause = 10 * time.Millisecond
-	scanLease = 10 * time.Second
-)
-
-// startProtecting moves the records that have a TTL into the index: those from before the server began to
-// evict, and those of earlier releases. That reads the name of every key, so one process does it for all.
-func (n *namespace) startProtecting(ctx context.Context) {
-	s, lock := n.store, n.prefix+"protecting"
-	if s.client.Do(ctx, "set", lock, "1", "nx", "px", millis(scanLease)).Val() != "OK" {
-		return
-	}
-	go func() {
-		ctx := s.background
-		var err error
-		if s.cluster == nil {
-			err = n.protectAll(ctx, s.client, lock)
-		} else {
-			err = s.cluster.ForEachMaster(ctx, func(ctx context.Context, node *goredis.Client) error { return n.protectAll(ctx, node, lock) })
-		}
-		if err == nil || isWithheld(err) || isForbidden(err) {
-			s.client.Set(ctx, n.notice(), allProtected, 0)
-			s.client.Del(ctx, lock)
-		}
-	}()
-}
-
-func (n *namespace) protectAll(ctx context.Context, server goredis.Cmdable, lock string) error {
-	s := n.store
-	for cursor := uint64(0); ; {
-		keys, next, err := server.Scan(ctx, cursor, n.prefix+"?:*", scanPage).Result()
-		if err != nil {
-			return err
-		}
-		commands := [][]any{{"set", lock, "1", "px", millis(scanLease)}}
-		for _, key := range keys {
-			if record.IsStored(key) {
-				commands = append(commands, []any{"eval", protectScript, 2, key, s.indexOf(key)})
-			}
-		}
-		for _, reply := range s.runAll(ctx, commands)[1:] {
-			if err, failed := reply.(error); failed {
-				return err
-			}
-		}
-		cursor = next
-		if cursor == 0 || !sleep(ctx, scanPause) {
-			return ctx.Err()
-		}
-	}
 }

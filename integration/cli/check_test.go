@@ -14,9 +14,9 @@ import (
 
 func TestCheckPassesAndReportsRisks(t *testing.T) {
 	t.Parallel()
-	server := testserver.StartRedis(t, testserver.Options{Config: []string{"maxmemory-policy allkeys-lru"}})
+	server := testserver.StartRedis(t, testserver.Options{Config: []string{"maxmemory 1gb", "maxmemory-policy allkeys-lru"}})
 	server.Do("set", "theirs", "v")
-	p := cmdtest.Start(t, "redis://"+server.Addr+"?namespace=shop&lock_ttl=1s&token_ttl=1m&retention=1h&lease=9s&max_run=1h&timeout=9s", "check")
+	p := cmdtest.Start(t, "redis://"+server.Addr+"?allow_eviction=true&namespace=shop&lock_ttl=1s&token_ttl=1m&retention=1h&lease=9s&max_run=1h&timeout=9s", "check")
 	code, out := p.Finish()
 	if code != 0 || !strings.Contains(out, `risk: Redis has maxmemory-policy "allkeys-lru"`) || !strings.HasSuffix(out, "redis: 28 passed, 0 failed\n") ||
 		strings.Count(p.Log.String(), "ok ") != 28 {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -44,7 +45,8 @@ func runs(t *testing.T, g *dedup.Guard, name string, keys int, opts ...dedup.Cal
 func awaitProtection(t *testing.T, server *testserver.Redis) {
 	t.Helper()
 	testserver.Eventually(t, "the scan", func() error {
-		return batchtest.Want(server.Admin.Get(t.Context(), "dedup:expiries").Val() == "protected")
+		nextScan, _ := server.Admin.Get(t.Context(), "dedup:expiries").Int64()
+		return batchtest.Want(nextScan > 0)
 	})
 }
 
@@ -185,16 +187,26 @@ func TestEachSlotOfAClusterIsSwept(t *testing.T) {
 	})
 }
 
-// A proxy that shards, such as Redis Enterprise's, looks like one server that refuses keys of several slots.
-func TestAShardedServerBehindOneAddress(t *testing.T) {
-	t.Parallel()
-	server := testserver.StartRedis(t, evicting("cluster-enabled yes"))
+// startSharded is like a proxy that shards, such as Redis Enterprise's: it looks like one server, and refuses keys of several slots.
+func startSharded(t *testing.T) (server *testserver.Redis, addr string) {
+	server = testserver.StartRedis(t, evicting("cluster-enabled yes"))
 	add := []any{"cluster", "addslots"}
 	for slot := range 16384 {
 		add = append(add, slot)
 	}
 	server.Do(add...)
-	g := storetest.New(t, redis.New(newClient(t, server.Addr), redis.Options{}))
+	proxy := testserver.NewProxy(t, server.Addr)
+	proxy.FilterReplies(func(_ *testserver.Conn, chunk []byte) []byte {
+		return bytes.ReplaceAll(chunk, []byte("cluster_enabled:1"), []byte("cluster_enabled:0"))
+	})
+	return server, proxy.Addr
+}
+
+func TestAShardedServerBehindOneAddress(t *testing.T) {
+	t.Parallel()
+	server, addr := startSharded(t)
+	store := redis.New(newClient(t, addr), redis.Options{})
+	g := storetest.New(t, store)
 	storefaults.Recovers(t, g)
 	if first, second := runs(t, g, "k", 20), runs(t, g, "k", 20); first != 20 || second != 0 {
 		t.Errorf("%d calls ran, and then %d", first, second)
@@ -204,6 +216,21 @@ func TestAShardedServerBehindOneAddress(t *testing.T) {
 			t.Errorf("%s can be evicted", key)
 		}
 	}
+
+	// The next process must not take the empty index of slot 0 for the only one.
+	storetest.Must(t, errors.Join(g.Close(), store.Close()))
+	server.Do("config", "set", "maxmemory-policy", "noeviction")
+	proxy := testserver.NewProxy(t, addr)
+	proxy.FilterRequests(func(_ *testserver.Conn, chunk []byte) []byte {
+		if bytes.Contains(chunk, []byte("dedup:p:")) {
+			time.Sleep(500 * time.Millisecond) // so the sweeper is the first to meet the shards
+		}
+		return chunk
+	})
+	storetest.Open(t, "redis://"+proxy.Addr+"?timeout=1m&restore_mb=0")
+	testserver.Eventually(t, "the sweeper", func() error {
+		return batchtest.Want(server.Admin.Get(t.Context(), "dedup:expiries").Val() == "draining")
+	})
 }
 
 func TestAServerThatMayEvictAnyKeyIsRefused(t *testing.T) {
@@ -269,6 +296,52 @@ func TestAnIndexIsDrainedOnceTheServerNoLongerEvicts(t *testing.T) {
 	awaitKeys(t, "*", 1, server)
 	if ttl := server.Do("ttl", server.Do("randomkey")).(int64); ttl <= 0 {
 		t.Errorf("the new record's TTL is %d", ttl)
+	}
+}
+
+func TestAProcessThatExitsAtOnceLeavesNoRecordForEver(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, evicting())
+	proxy := testserver.NewProxy(t, server.Addr)
+	proxy.FilterRequests(func(_ *testserver.Conn, chunk []byte) []byte {
+		if bytes.Contains(chunk, []byte("ZRANGEBYSCORE")) {
+			return nil // its sweeper gets nowhere
+		}
+		return chunk
+	})
+	g := storetest.Open(t, "redis://"+proxy.Addr)
+	storetest.Must(t, errors.Join(storetest.ErrOf(g.Acquire(t.Context(), "k", dedup.TTL(time.Second))), g.Close()))
+	server.Do("config", "set", "maxmemory-policy", "noeviction")
+	storetest.Open(t, "redis://"+server.Addr)
+	awaitKeys(t, "*", 0, server)
+}
+
+func TestTheRecordsOfAnEarlierReleaseAreProtectedWhileItRuns(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, evicting())
+	// Like that release, a store that has met the server before any index gives each record a TTL.
+	earlier := storetest.Open(t, "redis://"+server.Addr+"?allow_eviction=true")
+	runs(t, earlier, "before", 10)
+	storetest.Open(t, "redis://"+server.Addr)
+	awaitProtection(t, server)
+	runs(t, earlier, "during", 10)
+	testserver.Eventually(t, "another scan", func() error { return batchtest.Want(server.Do("zcard", "dedup:expiries{3560}") == int64(20)) })
+}
+
+func TestABusyServerIsNotTakenForOneThatWithholdsItsPolicy(t *testing.T) {
+	t.Parallel()
+	proxy := testserver.NewProxy(t, testserver.StartRedis(t, evicting("maxmemory-policy allkeys-lru")).Addr)
+	var wasBusy atomic.Bool
+	proxy.FilterReplies(func(_ *testserver.Conn, chunk []byte) []byte {
+		if bytes.Contains(chunk, []byte("run_id:")) && !wasBusy.Swap(true) {
+			return []byte("-BUSY Redis is busy running a script.\r\n")
+		}
+		return chunk
+	})
+	client := newClient(t, proxy.Addr)
+	storetest.Must(t, client.Ping(t.Context()).Err())
+	if ran, err := storetest.New(t, redis.New(client, redis.Options{})).Once(t.Context(), "k", storetest.Nothing); ran || !wasBusy.Load() {
+		t.Errorf("Once = %v, %v", ran, err)
 	}
 }
 

@@ -37,8 +37,21 @@ func hold(t *testing.T, store backend.Store, key string) (claim []byte, err erro
 func TestNewCallsWaitAfterAFailoverThatNoReplicaConfirmed(t *testing.T) {
 	t.Parallel()
 	primary, replica := startPair(t, testserver.Options{})
+	waitsAfterAFailover(t, primary, replica, redis.Options{MinReplicas: -1})
+}
+
+func TestNewCallsWaitAfterAFailoverThatOneOfTwoReplicasConfirmed(t *testing.T) {
+	t.Parallel()
+	primary, replica := startPair(t, testserver.Options{})
+	host, port, _ := strings.Cut(primary.Addr, ":")
+	testserver.StartRedis(t, testserver.Options{}).Do("replicaof", host, port)
+	testserver.Eventually(t, "the second replica", func() error { return batchtest.Want(primary.Stat("connected_slaves") == 2) })
+	waitsAfterAFailover(t, primary, replica, redis.Options{})
+}
+
+func waitsAfterAFailover(t *testing.T, primary, replica *testserver.Redis, opts redis.Options) {
 	address := newMovingAddress(primary.Addr)
-	g := guardAt(t, address, redis.Options{MinReplicas: -1})
+	g := guardAt(t, address, opts)
 	runs(t, g, "k", 1)
 	time.Sleep(3 * time.Second) // or the replica would look as if it had just restarted
 

@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -148,6 +150,51 @@ func TestAProcessThatStartsAfterTheCrashWaitsToo(t *testing.T) {
 	}
 }
 
+func TestAProcessThatStartsLongAfterTheServerIsToldOfTheRestart(t *testing.T) {
+	t.Parallel()
+	// The successor is as old as a server that has taken long to load its data.
+	successor, old := testserver.StartRedis(t, testserver.Options{}), testserver.StartRedis(t, testserver.Options{})
+	storetest.Open(t, "redis://"+successor.Addr)
+	address := newMovingAddress(old.Addr)
+	storetest.Must(t, guardAt(t, address, redis.Options{}).Ping(t.Context()))
+	address.Store(successor.Addr)
+	killedAt := time.Now()
+	old.Kill()
+	awaitKeys(t, "dedup:restarted", 1, successor)
+	storetest.Open(t, "redis://"+successor.Addr+"?timeout=1m")
+	if waited := time.Since(killedAt); waited < 2*time.Second {
+		t.Errorf("the other processes had only %v to restore their records", waited)
+	}
+}
+
+func TestAClientThatDialsPastOurHookIsRestoredInTime(t *testing.T) {
+	t.Parallel()
+	old, successor := testserver.StartRedis(t, testserver.Options{}), testserver.StartRedis(t, testserver.Options{})
+	address := newMovingAddress(old.Addr)
+	client := goredis.NewClient(&goredis.Options{Dialer: address.dial})
+	defer client.Close()
+	g := storetest.New(t, redis.New(client.WithTimeout(time.Minute), redis.Options{}), dedup.WithTimeout(time.Minute))
+	runs(t, g, "k", 10)
+	address.Store(successor.Addr)
+	old.Kill()
+	if again := runs(t, g, "k", 10); again > 0 {
+		t.Errorf("%d calls ran again", again)
+	}
+}
+
+func TestAProxyThatAsksItsShardsInTurnIsNoCrashWithoutEnd(t *testing.T) {
+	t.Parallel()
+	proxy := testserver.NewProxy(t, testserver.StartRedis(t, testserver.Options{}).Addr)
+	var infos atomic.Int32
+	firstDigit := regexp.MustCompile(`run_id:.`)
+	proxy.FilterReplies(func(_ *testserver.Conn, chunk []byte) []byte {
+		return firstDigit.ReplaceAllFunc(chunk, func([]byte) []byte { return fmt.Append(nil, "run_id:", infos.Add(1)%3) })
+	})
+	g := storetest.Open(t, "redis://"+proxy.Addr+"?timeout=20s")
+	testserver.Eventually(t, "each shard to have answered twice", func() error { return batchtest.Want(infos.Load() > 8) })
+	runsOnce(t, g, "k")
+}
+
 func TestNewCallsWaitWhileAnotherProcessIsRestoring(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartRedis(t, testserver.Options{})
@@ -177,6 +224,8 @@ func TestWhatTheServerHasKeptIsLeftAlone(t *testing.T) {
 	g, operator := storetest.Open(t, url, options...), storetest.Open(t, url)
 	runs(t, g, "k", 10)
 	storetest.Must(t, operator.Forget(t.Context(), "k3"))
+	// A write shows what has survived only once its process has seen the same server afterwards.
+	time.Sleep(3 * time.Second)
 	restart(server)
 	if again := runs(t, g, "k", 10); again != 1 || len(losses) > 0 {
 		t.Errorf("%d calls ran again, where one was forgotten, and %d losses were reported", again, len(losses))
@@ -210,9 +259,15 @@ func TestAClusterRestoresTheNodeThatHasCrashed(t *testing.T) {
 	writer, asker := storetest.Open(t, url), storetest.Open(t, url)
 	runs(t, writer, "k", 100)
 	runs(t, asker, "k", 100)
-	restart(cluster.Nodes[1])
-	if again := runs(t, asker, "k", 100); again > 0 {
-		t.Errorf("%d calls ran again", again)
+	node := cluster.Nodes[1]
+	restart(node)
+	// The node refuses calls for its first two seconds, which must not count as the grace.
+	testserver.Eventually(t, "the node to serve", func() error {
+		return batchtest.Want(strings.Contains(node.Admin.ClusterInfo(t.Context()).Val(), "cluster_state:ok"))
+	})
+	servesAt := time.Now()
+	if again := runs(t, asker, "k", 100); again > 0 || time.Since(servesAt) < 1500*time.Millisecond {
+		t.Errorf("%d calls ran again, and the writer had %v to restore them", again, time.Since(servesAt))
 	}
 }
 

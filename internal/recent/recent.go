@@ -9,6 +9,7 @@ package recent
 
 import (
 	"bytes"
+	"cmp"
 	"sync"
 	"time"
 
@@ -41,6 +42,8 @@ type Log struct {
 	mu     sync.Mutex
 	size   int
 	writes map[string]*write
+	// aliveAt has the last time at which each server was seen. A later trip may have reached its successor.
+	aliveAt map[Server]time.Duration
 	// With two queues, expired locks reach the front of theirs, and take no room from results.
 	brief, lasting queue
 }
@@ -54,8 +57,9 @@ type write struct {
 	sent, answered time.Duration
 	// The record stands at least until earliestExpiry, and has expired by latestExpiry.
 	earliestExpiry, latestExpiry time.Duration
-	deleted                      bool // this process has tried to delete the value
-	vouches                      bool // the server applied it between sent and answered, and at no other time
+	absentAt                     time.Duration // when the server answered that the key has no record, if it has
+	deleted                      bool          // this process has tried to delete the value
+	vouches                      bool          // the server applied it between sent and answered, and at no other time
 
 	queue      *queue // nil once it has left the log
 	prev, next *write
@@ -65,7 +69,7 @@ func (w *write) size() int { return len(w.key) + len(w.value) + overhead }
 
 // NewLog returns a log that takes up to limit bytes.
 func NewLog(limit int) *Log {
-	return &Log{limit: limit, began: time.Now(), writes: map[string]*write{}}
+	return &Log{limit: limit, began: time.Now(), writes: map[string]*write{}, aliveAt: map[Server]time.Duration{}}
 }
 
 // Wrote notes that value stands. applied is false if the trip only found it there, from an earlier try.
@@ -127,8 +131,15 @@ func (l *Log) FoundAbsent(trip Trip, key string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if known := l.writes[key]; known != nil && known.server == trip.Server && known.answered < trip.Sent.Sub(l.began) {
-		known.deleted, known.vouches = true, false
+		known.absentAt = cmp.Or(known.absentAt, trip.Answered.Sub(l.began))
 	}
+}
+
+// WasAlive notes that a server has answered a question that was asked at the given time.
+func (l *Log) WasAlive(server Server, asked time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.aliveAt[server] = asked.Sub(l.began)
 }
 
 // Trim drops the oldest writes that have expired or are too old.

@@ -65,6 +65,7 @@ func (s *server) write(l *Log, key string, value []byte, ttl time.Duration) {
 	trip.Answered = time.Now()
 	l.Wrote(trip, key, value, ttl, true)
 	time.Sleep(time.Millisecond)
+	l.WasAlive(s.life, time.Now())
 }
 
 func (s *server) restore(l *Log) Tally {
@@ -234,10 +235,11 @@ func TestOnlyLiveRecordsComeBack(t *testing.T) {
 		s.write(l, "issued", record.Issued(), time.Hour)
 		s.write(l, "foreign", []byte("v"), time.Hour)
 		s.write(l, "forgotten", result(4, 1), time.Hour)
-		l.FoundAbsent(Trip{Server: 1, Sent: time.Now()}, "forgotten")
-		l.FoundAbsent(Trip{Server: 1, Sent: time.Now().Add(-time.Second)}, "live") // this read is older than the write
+		l.FoundAbsent(Trip{Server: 1, Sent: time.Now(), Answered: time.Now()}, "forgotten")
+		l.FoundAbsent(Trip{Server: 1, Sent: time.Now().Add(-time.Second), Answered: time.Now()}, "live") // this read is older than the write
 		l.Deleting("live", claim(9, 0))
 		time.Sleep(30 * time.Minute)
+		l.WasAlive(1, time.Now())
 		s.fallBack(0)
 		s.restore(l)
 		wantKeys(t, s, "live")
@@ -294,6 +296,7 @@ func TestAWriteThatWasOnlyFoundVouchesForNothing(t *testing.T) {
 		s.write(NewLog(0), "retried", result(1, 1), time.Hour) // the reply is lost
 		s.write(l, "between", result(2, 1), time.Hour)
 		l.Wrote(Trip{Server: 1, Sent: time.Now(), Answered: time.Now()}, "retried", result(1, 1), time.Hour, false)
+		l.WasAlive(1, time.Now().Add(time.Second))
 		s.fallBack(1)
 		s.restore(l)
 		wantKeys(t, s, "between", "retried")

@@ -134,6 +134,9 @@ func (r *Restoration) reads(writes []*write) (checks []*check) {
 	r.log.mu.Lock()
 	defer r.log.mu.Unlock()
 	for _, w := range writes {
+		// A key that the earlier server itself lacked was deleted on purpose.
+		w.deleted = w.deleted || w.absentAt != 0 && w.absentAt < r.log.aliveAt[w.server]
+		w.absentAt = 0
 		if r.isInDoubt(w) {
 			checks = append(checks, &check{w, storekit.Op{Kind: storekit.Get, Key: w.key}})
 		}
@@ -158,6 +161,8 @@ func (r *Restoration) repairs(checks []*check) (open []*check) {
 	r.log.mu.Lock()
 	defer r.log.mu.Unlock()
 	for _, c := range checks {
+		// Behind a proxy, the last writes may have gone to the new server before it was noticed.
+		c.vouches = c.vouches && !c.deleted && c.answered < r.log.aliveAt[c.server]
 		if c.op.Err == nil && c.vouches && bytes.Equal(c.op.Current, c.value) {
 			r.survivedUntil[c.server] = max(r.survivedUntil[c.server], c.sent)
 			c.server = r.server

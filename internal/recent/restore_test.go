@@ -18,6 +18,7 @@ func TestAWriteVouchesForNoneThatOverlapsIt(t *testing.T) {
 		trip.Answered = time.Now()
 		l.Wrote(trip, "kept", result(1, 1), time.Hour, true)
 		l.Wrote(trip, "lost", result(2, 1), time.Hour, true)
+		l.WasAlive(s.life, time.Now().Add(time.Second))
 		s.fallBack(1)
 		s.restore(l)
 		wantKeys(t, s, "kept", "lost")
@@ -28,9 +29,23 @@ func TestAKeyThatTheNextServerLacksIsNotForgotten(t *testing.T) {
 	inBubble(t, func(t *testing.T, s *server, l *Log) {
 		s.write(l, "k", result(1, 1), time.Hour)
 		s.fallBack(0)
-		l.FoundAbsent(Trip{Server: s.life, Sent: time.Now()}, "k")
+		l.FoundAbsent(Trip{Server: s.life, Sent: time.Now(), Answered: time.Now().Add(-time.Microsecond)}, "k")
 		s.restore(l)
 		wantKeys(t, s, "k")
+	})
+}
+
+func TestTripsThatReachedTheNextServerUnnoticedProveNothing(t *testing.T) {
+	inBubble(t, func(t *testing.T, s *server, l *Log) {
+		s.write(l, "lost", result(1, 1), time.Hour)
+		s.write(l, "read", result(2, 1), time.Hour)
+		trip := Trip{Server: s.life, Sent: time.Now(), Answered: time.Now().Add(time.Millisecond)}
+		s.fallBack(0)
+		s.records["late"] = result(3, 1)
+		l.Wrote(trip, "late", result(3, 1), time.Hour, true)
+		l.FoundAbsent(trip, "read")
+		s.restore(l)
+		wantKeys(t, s, "late", "lost", "read")
 	})
 }
 
