@@ -117,7 +117,7 @@ func (p *primary) probeReplica(ctx context.Context, v *view, key string) {
 	if !p.store.isWithoutReplica(v) || !v.replicas.isLive {
 		return
 	}
-	err := p.replicated(ctx, route{life: v.life, dialect: p.dialect(), replicas: 1}, key, nil)
+	err := p.replicated(ctx, route{life: v.life, replicas: 1}, key, nil)
 	if !errors.Is(err, errReplicaAway) {
 		v.life.replicaIsAway.Store(false) // the calls will show any other failure, with its own cause
 	}
@@ -134,9 +134,14 @@ func (p *primary) replicated(ctx context.Context, r route, key string, commands 
 		wait = max(min(wait, time.Until(deadline)/2), 1) // in time to name the cause; 0 is for ever
 	}
 
+	// A marker that an old server refuses has its batch sent again. That must not befall commands which have run.
+	mark := plainMarkScript
+	if len(commands) > 0 && !r.indexed {
+		mark = r.dialect.mark
+	}
 	pipe := p.client.Pipeline()
 	_ = pipe.BatchProcess(ctx, commands...) // only queues them
-	marker := pipe.Do(ctx, "eval", r.dialect.mark, 1, beside(key)+"w")
+	marker := pipe.Do(ctx, "eval", mark, 1, beside(key)+"w")
 	acks := pipe.Do(ctx, "wait", r.replicas, millis(wait))
 	_, _ = pipe.Exec(ctx) // each command has its own error
 	if err := marker.Err(); goredis.IsPermissionError(err) || isAsk(err) {

@@ -261,16 +261,16 @@ func sleep(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-// remember puts a batch into the log. It reports false, and does not, if another server has taken over since.
-func (p *primary) remember(ctx context.Context, l *life, sent time.Time, ops []*storekit.Op) bool {
+// remember puts a batch into the log. It fails instead if another server has taken over since.
+func (p *primary) remember(ctx context.Context, l *life, sent time.Time, ops []*storekit.Op) error {
 	s := p.store
 	s.handover.RLock()
 	defer s.handover.RUnlock()
 	if p.view.Load().life != l || !p.serves(ctx, ops[0].Key) {
-		return false
+		return errReplaced
 	}
 	if l.restoration == nil {
-		return true
+		return nil
 	}
 	trip := recent.Trip{Server: l.number, Sent: sent, Answered: time.Now()}
 	for _, op := range ops {
@@ -284,7 +284,7 @@ func (p *primary) remember(ctx context.Context, l *life, sent time.Time, ops []*
 			s.recent.Wrote(trip, op.Key, op.Value, op.TTL, applied)
 		}
 	}
-	return true
+	return nil
 }
 
 // OnLoss implements [backend.LossReporter].

@@ -10,24 +10,19 @@ import (
 	"github.com/dedup/dedup/internal/record"
 )
 
-// send answers a batch. It sends it again if the server turns out not to be the one that it was meant for.
+// send answers a batch, and fails it if the server turns out not to be the one that it was meant for.
 func (s *Store) send(ctx context.Context, ops []*storekit.Op) error {
-	for {
-		p, err := s.primaryOf(ctx, ops[0].Key)
-		if err != nil {
-			return err
-		}
-		isAnswered, err := p.send(ctx, ops)
-		if err != nil {
-			return explain(err, p.answered.Load())
-		}
-		if isAnswered {
-			return nil
-		}
+	p, err := s.primaryOf(ctx, ops[0].Key)
+	if err != nil {
+		return err
 	}
+	if err := p.send(ctx, ops); err != nil {
+		return explain(err, p.answered.Load())
+	}
+	return nil
 }
 
-func (p *primary) send(ctx context.Context, ops []*storekit.Op) (isAnswered bool, err error) {
+func (p *primary) send(ctx context.Context, ops []*storekit.Op) error {
 	s := p.store
 	p.watch(ops[0].Key, lookEvery)
 	for _, op := range ops {
@@ -39,26 +34,30 @@ func (p *primary) send(ctx context.Context, ops []*storekit.Op) (isAnswered bool
 	if errors.Is(err, errReplica) {
 		before = p.view.Load() // the replica's own refusal makes the client leave it
 	} else if err != nil {
-		return false, err
+		return err
 	}
 	ops, r, err := p.admit(ctx, before, ops)
 	if err != nil || len(ops) == 0 {
-		return true, err
+		return err
 	}
 
 	sent := time.Now()
 	p.exchange(ctx, r, ops)
 	if !slices.ContainsFunc(ops, func(op *storekit.Op) bool { return op.Err == nil }) {
-		return true, nil
+		return nil
 	}
 	after, err := p.currentView(ctx)
 	if err != nil {
-		return false, err
+		return err
 	}
-	if s.replicasFor(after) > s.replicasFor(before) {
-		return false, nil
+	if after.life == before.life && s.replicasFor(after) > s.replicasFor(before) {
+		// The primary has turned out to have a replica.
+		r.replicas = s.replicasFor(after)
+		if err := p.replicated(ctx, r, ops[0].Key, nil); err != nil {
+			return err
+		}
 	}
-	return p.remember(ctx, before.life, sent, ops), nil
+	return p.remember(ctx, before.life, sent, ops)
 }
 
 // admit fails the operations that are not safe now, and returns the others with their route.

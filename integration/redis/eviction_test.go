@@ -345,6 +345,24 @@ func TestABusyServerIsNotTakenForOneThatWithholdsItsPolicy(t *testing.T) {
 	}
 }
 
+func TestAnOldServerWithAReplicaGetsEachCallOnce(t *testing.T) {
+	t.Parallel()
+	primary, _ := startPair(t, evicting())
+	addr, old := ageable(t, primary)
+	old.Store(true)
+	proxy := testserver.NewProxy(t, addr)
+	var sent atomic.Int32
+	proxy.FilterRequests(func(_ *testserver.Conn, chunk []byte) []byte {
+		sent.Add(int32(bytes.Count(chunk, []byte("the value"))))
+		return chunk
+	})
+	store := storetest.OpenStore(t, "redis://"+proxy.Addr+"?min_replicas=1")
+	storetest.Must(t, storetest.ErrOf(store.Create(t.Context(), "k", []byte("the value"), time.Hour)))
+	if sent.Load() != 1 {
+		t.Errorf("the call was sent %d times", sent.Load())
+	}
+}
+
 func TestAUserWhoCannotKeepAnIndexIsToldSo(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartRedis(t, evicting(aclUser))
