@@ -42,10 +42,11 @@ type primary struct {
 	// isDemoted is set while a cluster's node is a replica, and its timer is stopped.
 	isDemoted atomic.Bool
 
-	// adopting orders the changes of view, and guards the two fields below.
+	// adopting orders the changes of view, and guards the fields below.
 	adopting   sync.Mutex
 	wasLoading bool
 	pastLives  []string // their ids
+	rotates    bool
 
 	watched atomic.Bool
 	// sample is a key that was lately sent here. The timer's own commands need one that this user may touch.
@@ -170,8 +171,10 @@ func (p *primary) adopt(ctx context.Context, last, next *view) {
 		s.sharded.Store(true)
 	}
 	next.eviction = evictionOf(next.info, s.opts)
-	// No life comes back. If an id does, a proxy has passed INFO to each of its servers in turn.
-	isNew := last == nil || last.life.id != id && !slices.Contains(p.pastLives, id)
+	// If an id comes back on the same connections, a proxy passes INFO to each of its servers in turn.
+	isBack := last != nil && last.life.id != id && slices.Contains(p.pastLives, id)
+	p.rotates = p.rotates || isBack && next.dials == last.dials
+	isNew := last == nil || last.life.id != id && (!isBack || !p.rotates)
 	if isNew {
 		p.beginLife(ctx, id, last, next)
 	} else {

@@ -2,7 +2,7 @@ package redis
 
 import (
 	"context"
-	"strconv"
+	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -19,13 +19,13 @@ const (
 	scanPause = 10 * time.Millisecond
 	scanLease = 10 * time.Second
 
-	// scanNow is a notice whose time is over.
-	scanNow = "0"
-	// A scan that finds records is repeated soon, since an earlier release may still be running.
-	// The pause is also at least scanRest times the scan's own length.
-	rescanAfterFinding = 10 * time.Second
-	rescanAfterNothing = 24 * time.Hour
-	scanRest           = 10
+	// scanNow is a notice whose time is over. A notice has the Unix time of the next scan, and the seconds of rest before it.
+	scanNow = "0 0"
+	// An earlier release may still be writing. So the rest starts short, and doubles with each scan that
+	// finds nothing. It is also at least restPerScan times the scan's own length.
+	minRest     = 10 * time.Second
+	maxRest     = 24 * time.Hour
+	restPerScan = 10
 
 	// The ZREM lets the script write on a full server.
 	protectScript = clock + `local ttl = call('PTTL', KEYS[1])
@@ -39,6 +39,7 @@ return call('PERSIST', KEYS[1])`
 type scan struct {
 	*namespace
 	lock     string
+	lastRest time.Duration
 	hasFound atomic.Bool
 }
 
@@ -46,13 +47,15 @@ type scan struct {
 func (n *namespace) protectIfDue(ctx context.Context, notice any) {
 	s := n.store
 	text, _ := notice.(string)
-	if due, err := strconv.ParseInt(text, 10, 64); err == nil && time.Now().Unix() < due {
+	var due, rest int64
+	_, _ = fmt.Sscan(text, &due, &rest) // any other notice makes a scan due
+	if time.Now().Unix() < due {
 		return
 	}
 	if notice == nil {
 		s.client.Do(ctx, "set", n.notice(), scanNow, "nx")
 	}
-	scan := &scan{namespace: n, lock: n.prefix + "protecting"}
+	scan := &scan{namespace: n, lock: n.prefix + "protecting", lastRest: time.Duration(rest) * time.Second}
 	if s.client.Do(ctx, "set", scan.lock, "1", "nx", "px", millis(scanLease)).Val() == "OK" {
 		go scan.run(s.background)
 	}
@@ -70,11 +73,11 @@ func (sc *scan) run(ctx context.Context) {
 	if err != nil && !isWithheld(err) && !isForbidden(err) {
 		return
 	}
-	pause := rescanAfterNothing
-	if sc.hasFound.Load() {
-		pause = max(rescanAfterFinding, scanRest*time.Since(began))
+	rest := max(minRest, restPerScan*time.Since(began))
+	if !sc.hasFound.Load() {
+		rest = max(rest, min(2*sc.lastRest, maxRest))
 	}
-	s.client.Set(ctx, sc.notice(), time.Now().Add(pause).Unix(), 0)
+	s.client.Set(ctx, sc.notice(), fmt.Sprint(time.Now().Add(rest).Unix(), int64(rest.Seconds())), 0)
 	s.client.Del(ctx, sc.lock)
 }
 

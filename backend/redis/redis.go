@@ -67,6 +67,8 @@ type Store struct {
 	// until its writes are in recent. So a restoration that begins later has them all.
 	handover  sync.RWMutex
 	listeners listeners
+	// hasPausedAtOpen is set before the first call. See youthPause.
+	hasPausedAtOpen bool
 
 	background context.Context // ends at Close
 }

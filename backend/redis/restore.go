@@ -23,6 +23,8 @@ const (
 	grace = 2 * time.Second
 	// flagTTL is how long they go on waiting after the last write that any process has restored.
 	flagTTL = time.Second
+	// maxLoadTime is how long after its start a server may only just have loaded its data.
+	maxLoadTime = 5 * time.Minute
 	// maxPastLives is more than a proxy has shards.
 	maxPastLives = 1024
 	// chunkTimeout limits one round trip of a restoration, which may carry some megabytes.
@@ -72,11 +74,15 @@ func (i info) uptime() time.Duration {
 
 // youthPause is how long a process that meets a server for the first time should wait, in case it has just
 // restarted. The server may as well be new, so that takes at most half of the time that ctx has left.
-func (i info) youthPause(ctx context.Context) time.Duration {
-	if i.lifeID() == "" {
+func (s *Store) youthPause(ctx context.Context, server info) time.Duration {
+	if server.lifeID() == "" {
 		return 0
 	}
-	pause := grace - i.uptime()
+	pause := grace - server.uptime()
+	// The uptime includes the time that it took to load a snapshot, and INFO does not tell when that ended.
+	if server.number("rdb_last_load_keys_loaded") > 0 && server.uptime() < maxLoadTime && !s.hasPausedAtOpen {
+		pause = grace
+	}
 	if deadline, ok := ctx.Deadline(); ok {
 		pause = min(pause, time.Until(deadline)/2)
 	}
@@ -94,13 +100,16 @@ func (p *primary) beginLife(ctx context.Context, id string, last, next *view) {
 	if hasRestarted {
 		// Its replica may be promoted at any moment, and would lack all that is written here meanwhile.
 		next.replicas = before.replicas
+		if !before.replicas.newSince.IsZero() && before.replicas.isLive {
+			next.replicas.heardAt = before.asked // a new replica may have confirmed since
+		}
 		l.isForgetful = next.info["aof_enabled"] == "0"
 	}
 	if s.recent == nil || id == "" {
 		l.isOpen.Store(true)
 		return
 	}
-	if len(p.pastLives) < maxPastLives {
+	if len(p.pastLives) < maxPastLives && !slices.Contains(p.pastLives, id) {
 		p.pastLives = append(p.pastLives, id)
 	}
 	l.restoration = s.recent.Restoration(l.number, func(ctx context.Context, ops []*storekit.Op) error { return p.sendRestoring(ctx, l, ops) })
@@ -108,7 +117,7 @@ func (p *primary) beginLife(ctx context.Context, id string, last, next *view) {
 		l.needsGrace = hasRestarted || !next.wasReplicaOf(before) || !s.hasConfirmedAll(before)
 	} else {
 		l.needsGrace = p.wasLoading
-		l.opensAt = l.began.Add(next.info.youthPause(ctx))
+		l.opensAt = l.began.Add(s.youthPause(ctx, next.info))
 	}
 }
 

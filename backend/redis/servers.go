@@ -45,11 +45,12 @@ func (s *Store) checkServers(ctx context.Context) error {
 		case evictionOf(server, s.opts) == evictsAnything:
 			return invalid("%v", evictionError{})
 		}
-		pause = max(pause, server.youthPause(ctx))
+		pause = max(pause, s.youthPause(ctx, server))
 	}
 	if s.recent != nil && !sleep(ctx, pause) {
 		return ctx.Err()
 	}
+	s.hasPausedAtOpen = true
 	return nil
 }
 

@@ -28,7 +28,7 @@ func keepCalling(ctx context.Context, g *dedup.Guard, input *bufio.Scanner) erro
 	latest := func() int64 { return time.Now().UnixNano() / int64(keyEvery) }
 	call := func(number int64) error {
 		key := strconv.FormatInt(number, 10)
-		result, err := dedup.Do(ctx, g, key, func(context.Context) (int, error) { return fmt.Println("run", key) })
+		result, err := dedup.Do(ctx, g, key, func(context.Context) (int, error) { return fmt.Println("run", key) }, dedup.Lease(10*time.Minute))
 		if errors.Is(err, dedup.ErrInFlight) {
 			return nil
 		}

@@ -45,7 +45,8 @@ func runs(t *testing.T, g *dedup.Guard, name string, keys int, opts ...dedup.Cal
 func awaitProtection(t *testing.T, server *testserver.Redis) {
 	t.Helper()
 	testserver.Eventually(t, "the scan", func() error {
-		nextScan, _ := server.Admin.Get(t.Context(), "dedup:expiries").Int64()
+		var nextScan int64
+		_, _ = fmt.Sscan(server.Admin.Get(t.Context(), "dedup:expiries").Val(), &nextScan)
 		return batchtest.Want(nextScan > 0)
 	})
 }
@@ -321,11 +322,10 @@ func TestTheRecordsOfAnEarlierReleaseAreProtectedWhileItRuns(t *testing.T) {
 	server := testserver.StartRedis(t, evicting())
 	// Like that release, a store that has met the server before any index gives each record a TTL.
 	earlier := storetest.Open(t, "redis://"+server.Addr+"?allow_eviction=true")
-	runs(t, earlier, "before", 10)
 	storetest.Open(t, "redis://"+server.Addr)
-	awaitProtection(t, server)
+	awaitProtection(t, server) // which has found nothing
 	runs(t, earlier, "during", 10)
-	testserver.Eventually(t, "another scan", func() error { return batchtest.Want(server.Do("zcard", "dedup:expiries{3560}") == int64(20)) })
+	testserver.Eventually(t, "another scan", func() error { return batchtest.Want(server.Do("zcard", "dedup:expiries{3560}") == int64(10)) })
 }
 
 func TestABusyServerIsNotTakenForOneThatWithholdsItsPolicy(t *testing.T) {

@@ -60,9 +60,7 @@ func waitsAfterAFailover(t *testing.T, primary, replica *testserver.Redis, opts 
 	address.Store(replica.Addr)
 	primary.Kill()
 	runs(t, g, "new", 1)
-	if waited := time.Since(movedAt); waited < 2*time.Second {
-		t.Errorf("the other processes had only %v to restore their records", waited)
-	}
+	wantGrace(t, movedAt)
 }
 
 func TestARestartedPrimaryStillWaitsForItsReplica(t *testing.T) {

@@ -83,7 +83,9 @@ func startPair(t testing.TB, opts testserver.Options) (primary, replica *testser
 		conn := primary.Admin.Conn()
 		defer conn.Close()
 		conn.Set(t.Context(), "probe", 1, time.Millisecond)
-		return batchtest.Want(conn.Wait(t.Context(), 1, 100*time.Millisecond).Val() == 1)
+		// WAIT also succeeds at offset 0, before anything is replicated.
+		confirmed := conn.Wait(t.Context(), 1, 100*time.Millisecond).Val() == 1
+		return batchtest.Want(confirmed && !strings.Contains(conn.Info(t.Context(), "replication").Val(), ",offset=0,"))
 	})
 	return primary, replica
 }

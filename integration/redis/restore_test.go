@@ -140,30 +140,81 @@ func TestRunningWorkKeepsItsKeyThroughACrash(t *testing.T) {
 func TestAProcessThatStartsAfterTheCrashWaitsToo(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartRedis(t, testserver.Options{})
-	runs(t, storetest.Open(t, "redis://"+server.Addr), "k", 10)
+	url := "redis://" + server.Addr + "?timeout=1m"
+	runs(t, storetest.Open(t, url), "k", 10)
 	restart(server)
 	for deadline := time.Now().Add(time.Minute); server.Admin.Ping(t.Context()).Err() != nil && time.Now().Before(deadline); {
 		time.Sleep(time.Millisecond)
 	}
-	if again := runs(t, storetest.Open(t, "redis://"+server.Addr), "k", 10); again > 0 {
+	if again := runs(t, storetest.Open(t, url), "k", 10); again > 0 {
 		t.Errorf("%d calls ran again", again)
 	}
 }
 
-func TestAProcessThatStartsLongAfterTheServerIsToldOfTheRestart(t *testing.T) {
+// wantGrace fails the test if the other processes had less than their two seconds.
+func wantGrace(t *testing.T, since time.Time) {
+	t.Helper()
+	if waited := time.Since(since); waited < 2*time.Second {
+		t.Errorf("the other processes had only %v to restore their records", waited)
+	}
+}
+
+func TestAProcessWaitsForAServerThatMayHaveJustLoadedItsData(t *testing.T) {
 	t.Parallel()
-	// The successor is as old as a server that has taken long to load its data.
+	server := testserver.StartRedis(t, testserver.Options{})
+	if server.IsBefore("7.0") {
+		t.Skip("before Redis 7, INFO does not say what was loaded")
+	}
+	server.Do("set", "theirs", 1)
+	server.Do("save")
+	restart(server)
+	time.Sleep(3 * time.Second) // to a process that starts now, this is like a slow load
+	startedAt := time.Now()
+	storetest.Open(t, "redis://"+server.Addr+"?timeout=1m")
+	wantGrace(t, startedAt)
+}
+
+func TestAProcessThatStartsIsToldOfANewServerByTheOthers(t *testing.T) {
+	t.Parallel()
 	successor, old := testserver.StartRedis(t, testserver.Options{}), testserver.StartRedis(t, testserver.Options{})
-	storetest.Open(t, "redis://"+successor.Addr)
+	storetest.Open(t, "redis://"+successor.Addr+"?timeout=1m") // after which it is no longer young
+	proxy, announced := announcing(t, successor)
 	address := newMovingAddress(old.Addr)
 	storetest.Must(t, guardAt(t, address, redis.Options{}).Ping(t.Context()))
-	address.Store(successor.Addr)
+	address.Store(proxy)
 	killedAt := time.Now()
 	old.Kill()
-	awaitKeys(t, "dedup:restarted", 1, successor)
+	testserver.Eventually(t, "the flag", func() error { return batchtest.Want(announced.Load()) })
+	time.Sleep(200 * time.Millisecond)
 	storetest.Open(t, "redis://"+successor.Addr+"?timeout=1m")
-	if waited := time.Since(killedAt); waited < 2*time.Second {
-		t.Errorf("the other processes had only %v to restore their records", waited)
+	wantGrace(t, killedAt)
+}
+
+// announcing puts a proxy before a server, and notes when a process raises the flag for a restart.
+func announcing(t *testing.T, server *testserver.Redis) (addr string, announced *atomic.Bool) {
+	proxy, announced := testserver.NewProxy(t, server.Addr), new(atomic.Bool)
+	proxy.FilterRequests(func(_ *testserver.Conn, chunk []byte) []byte {
+		if bytes.Contains(chunk, []byte("dedup:restarted\r\n$1\r\n1")) {
+			announced.Store(true)
+		}
+		return chunk
+	})
+	return proxy.Addr, announced
+}
+
+func TestAnAddressThatMovesBackIsRestoredToo(t *testing.T) {
+	t.Parallel()
+	first, second := testserver.StartRedis(t, testserver.Options{}), testserver.StartRedis(t, testserver.Options{})
+	address := newMovingAddress(first.Addr)
+	g := guardAt(t, address, redis.Options{})
+	storetest.Must(t, g.Ping(t.Context()))
+	address.Store(second.Addr)
+	first.Do("client", "kill", "type", "normal")
+	runs(t, g, "k", 10)
+	address.Store(first.Addr)
+	second.Kill()
+	if again := runs(t, g, "k", 10); again > 0 {
+		t.Errorf("%d calls ran again", again)
 	}
 }
 
@@ -259,16 +310,21 @@ func TestAClusterRestoresTheNodeThatHasCrashed(t *testing.T) {
 	writer, asker := storetest.Open(t, url), storetest.Open(t, url)
 	runs(t, writer, "k", 100)
 	runs(t, asker, "k", 100)
-	node := cluster.Nodes[1]
+	node, refusedAt := cluster.Nodes[1], time.Now()
 	restart(node)
 	// The node refuses calls for its first two seconds, which must not count as the grace.
 	testserver.Eventually(t, "the node to serve", func() error {
-		return batchtest.Want(strings.Contains(node.Admin.ClusterInfo(t.Context()).Val(), "cluster_state:ok"))
+		askedAt := time.Now()
+		serves := strings.Contains(node.Admin.ClusterInfo(t.Context()).Val(), "cluster_state:ok")
+		if !serves {
+			refusedAt = askedAt
+		}
+		return batchtest.Want(serves)
 	})
-	servesAt := time.Now()
-	if again := runs(t, asker, "k", 100); again > 0 || time.Since(servesAt) < 1500*time.Millisecond {
-		t.Errorf("%d calls ran again, and the writer had %v to restore them", again, time.Since(servesAt))
+	if again := runs(t, asker, "k", 100); again > 0 {
+		t.Errorf("%d calls ran again", again)
 	}
+	wantGrace(t, refusedAt)
 }
 
 func TestAnIdleProcessRestoresAClustersNewPrimary(t *testing.T) {
@@ -323,18 +379,15 @@ func TestAfterAFailoverThatLostNothingTheNewPrimaryServesAtOnce(t *testing.T) {
 	t.Parallel()
 	primary, replica := startPair(t, testserver.Options{})
 	address := newMovingAddress(primary.Addr)
-	client := goredis.NewClient(&goredis.Options{Dialer: address.dial})
-	defer client.Close()
-	// The timeout is shorter than the wait after a crash.
-	g := storetest.New(t, redis.New(client, redis.Options{}), dedup.WithTimeout(1900*time.Millisecond))
-	storefaults.Recovers(t, g)
+	g := guardAt(t, address, redis.Options{})
 	runs(t, g, "k", 10)
 	time.Sleep(3 * time.Second) // or the replica would look as if it had just restarted
 
+	successor, announced := announcing(t, replica)
 	primary.Kill()
 	replica.Do("replicaof", "no", "one")
-	address.Store(replica.Addr)
-	if ran := runs(t, g, "k", 11); ran != 1 {
-		t.Errorf("%d calls ran, of which one is new", ran)
+	address.Store(successor)
+	if ran := runs(t, g, "k", 11); ran != 1 || announced.Load() {
+		t.Errorf("%d calls ran, of which one is new; they waited as after a crash: %v", ran, announced.Load())
 	}
 }
