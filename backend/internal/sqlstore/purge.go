@@ -57,7 +57,7 @@ func purge[Position any](running context.Context, step PurgeStep[Position]) {
 	began := time.Now()
 	for more := true; more; {
 		width := min(1+int(time.Since(began)/widenAfter), maxWidth)
-		ctx, cancel := context.WithTimeout(running, purgeTimeout)
+		ctx, cancel := context.WithTimeout(context.WithValue(running, purgerKey{}, true), purgeTimeout)
 		position, more = step(ctx, position, width)
 		cancel()
 	}
@@ -70,3 +70,6 @@ func FitWidth(width, poolSize int) int {
 	}
 	return max(min(width, poolSize/2), 1)
 }
+
+// purgerKey marks the context of a purge.
+type purgerKey struct{}

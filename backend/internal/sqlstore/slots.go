@@ -107,6 +107,7 @@ func (s *Slots[ID]) Close() {
 	s.checking.Wait()
 }
 
+// passTurn lets the next caller who finds no free slot start a check.
 func (s *Slots[ID]) passTurn() { s.turnToCheck <- struct{}{} }
 
 // startCheck is for a caller who has the turn. The check runs by itself, so that the caller can take any slot that is released meanwhile.
@@ -114,10 +115,7 @@ func (s *Slots[ID]) passTurn() { s.turnToCheck <- struct{}{} }
 // A check may fail while the connections in use work well, as at a role's connection limit. So the
 // caller is sent its error only if every slot is abandoned, and there is nothing else to wait for.
 func (s *Slots[ID]) startCheck(caller context.Context) <-chan error {
-	timeout := minCheckTime
-	if deadline, has := caller.Deadline(); has {
-		timeout = max(timeout, time.Until(deadline))
-	}
+	timeout := checkTimeFor(caller)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.life.Err() != nil {
@@ -142,6 +140,16 @@ func (s *Slots[ID]) startCheck(caller context.Context) <-chan error {
 		}
 	})
 	return hopeless
+}
+
+// checkTimeFor gives a check as long as its caller has, since a user may have allowed for a server that is slow to connect to.
+// The purger's long deadline says nothing about that, and all calls would wait so long for a check on a silent connection.
+func checkTimeFor(caller context.Context) time.Duration {
+	deadline, has := caller.Deadline()
+	if !has || caller.Value(purgerKey{}) != nil {
+		return minCheckTime
+	}
+	return max(minCheckTime, time.Until(deadline))
 }
 
 func (s *Slots[ID]) endedOf(ctx context.Context, asked []*abandoned[ID]) ([]*abandoned[ID], error) {

@@ -141,3 +141,26 @@ func TestCloseEndsEachAbandonedTransactionOnce(t *testing.T) {
 		}
 	})
 }
+
+func TestASilentCheckOfThePurgersHoldsUpCallsNoLongerThanAnother(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &server{silent: true}
+		slots := fill(t, s, 1, 2)
+		purging := make(chan struct{})
+		announce := sync.OnceFunc(func() { close(purging) })
+		stop := StartPurger(func(ctx context.Context, _, _ int) (next int, more bool) {
+			announce()
+			if slots.Take(ctx) == nil {
+				slots.Release()
+			}
+			return 0, false
+		})
+		defer stop()
+		<-purging
+		synctest.Wait()
+		s.change(func() { s.silent = false })
+		if waited, err := takeWithin(slots, time.Hour); err != nil || waited > minCheckTime {
+			t.Errorf("Take = %v after %v", err, waited)
+		}
+	})
+}
