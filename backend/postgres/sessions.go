@@ -14,8 +14,10 @@ import (
 
 // listBusy leaves out a session that waits for its client. One whose end was lost in
 // a partition does so for hours, and must not stop the store for that long.
+// It also leaves out the server's own processes. After a restart or a failover, one of them may have an abandoned session's id for good.
 const listBusy = `SELECT pid FROM pg_stat_activity
-	WHERE pid = ANY ($1::int[]) AND pid <> pg_backend_pid() AND usename = session_user AND wait_event_type IS DISTINCT FROM 'Client'`
+	WHERE pid = ANY ($1::int[]) AND pid <> pg_backend_pid() AND usename = session_user
+		AND backend_type = 'client backend' AND wait_event_type IS DISTINCT FROM 'Client'`
 
 // withConn is how the store uses its pool.
 func (s *Store) withConn(ctx context.Context, use func(*pgxpool.Conn) error) error {
@@ -46,8 +48,9 @@ func (s *Store) giveBack(conn *pgxpool.Conn) {
 	}
 }
 
-// busySessions finds none on a server that refuses to list its sessions, or the store would stop for good.
-// Nor does it behind a pooler, which makes up the process ids, and has a limit of its own.
+// busySessions returns those of the given sessions that the server is still working on.
+// If the server refuses to list its sessions, it returns none, since the store would otherwise stop for good.
+// It also finds none behind a pooler, which makes up the process ids and has a limit of its own.
 func (s *Store) busySessions(ctx context.Context, among []int32) ([]int32, error) {
 	conn, err := s.pool.Acquire(ctx)
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"sync"
@@ -218,4 +219,38 @@ func TestCallsGoOnAtARolesConnectionLimit(t *testing.T) {
 	if stuck := s.sessions(isStuck); ran.Load() != 400 || stuck != poolSize-2 {
 		t.Errorf("%d of 400 calls ran, beside %d stuck sessions", ran.Load(), stuck)
 	}
+}
+
+// A server that has restarted gives out its process ids again, also to processes of its own that never end.
+func TestAProcessOfTheServerIsNotTakenForAnAbandonedSession(t *testing.T) {
+	t.Parallel()
+	addr := testserver.StartPostgres(t, testserver.Options{}).Addr
+	admin := connect(t, testserver.PostgresAt(addr))
+	var pid uint32
+	testserver.Eventually(t, "the launcher to start", func() error {
+		return admin.QueryRow(t.Context(), `SELECT pid FROM pg_stat_activity
+			WHERE backend_type = 'logical replication launcher' AND usename = session_user`).Scan(&pid)
+	})
+	proxy := testserver.NewProxy(t, addr)
+	keyData := []byte{'K', 0, 0, 0, 12} // the message that tells a client its process id
+	var cutsNext atomic.Bool
+	proxy.FilterReplies(func(c *testserver.Conn, reply []byte) []byte {
+		if _, id, found := bytes.Cut(reply, keyData); found {
+			binary.BigEndian.PutUint32(id, pid)
+		}
+		if cutsNext.Swap(false) {
+			c.Cut()
+			return nil
+		}
+		return reply
+	})
+	store := storetest.OpenStore(t, patient(testserver.PostgresAt(proxy.Addr)+"?sslmode=disable&pool_max_conns=1"))
+	testserver.Eventually(t, "a call to lose its connection", func() error {
+		cutsNext.Store(true)
+		return batchtest.Want(errOf(store.Get(t.Context(), "k")) != nil)
+	})
+	cutsNext.Store(false)
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	must(t, errOf(store.Get(ctx, "k")))
 }
