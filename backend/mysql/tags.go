@@ -30,7 +30,8 @@ func withTag(tag string, statements []string) []string {
 	return tagged
 }
 
-// runningTags finds none on a server that refuses to list its sessions, or the store would stop for good.
+// runningTags returns the tags of the statements that the server is running.
+// If the server refuses to list its sessions, it returns none, since the store would otherwise stop for good.
 func (s *Store) runningTags(ctx context.Context, _ []string) ([]string, error) {
 	conn, err := s.db.Conn(ctx)
 	if err != nil {

@@ -60,18 +60,19 @@ type bulkWrites struct {
 	lastLanded time.Time // with or without an answer
 }
 
-// add lines up a call. Its Due no longer matters, since renewals keep its lease while it waits.
+// add lines up a call by its age and size. When its lease ends does not matter here, since renewals keep the lease while the call waits.
 func (b *bulkWrites) add(c *call) {
+	c.linedUp = time.Now()
 	c.Due = c.Asked.Add(time.Duration(c.bulkBytes) * handicapPerByte)
 	heap.Push(&b.line, c)
 }
 
 func (b *bulkWrites) isBackedUp() bool { return len(b.line) >= maxBulkWaiting }
 
-// restartClock gives a waiting call all of its time again, counted from the latest answer to another.
+// restartClock puts off a call's deadline by the time that it has spent in the line, up to the latest answer to another write.
 // A store that takes one write after another is not unavailable, however long the line is.
 func (b *bulkWrites) restartClock(c *call) {
-	waited := b.lastAnswer.Sub(c.Asked)
+	waited := b.lastAnswer.Sub(c.linedUp) - c.postponed
 	if c.settled || waited <= 0 {
 		return
 	}
@@ -84,13 +85,16 @@ func (b *bulkWrites) hasStalled(f *flight, now time.Time) bool {
 	return min(now.Sub(f.started), now.Sub(b.lastAnswer)) >= bulkStallAfter
 }
 
-// hasFlightForBulk leaves half of the batches to small calls. One batch may be a reserved
-// one, or claims that hang would keep all results waiting.
+// maxBulkFlights leaves half of the batches to small calls.
+func (l *lane) maxBulkFlights() int { return l.queue.config.MaxInFlight / 2 }
+
+// hasFlightForBulk lets the first batch of bulk writes use the batches that are reserved for
+// Begun calls. Otherwise claims that hang would keep all results waiting.
 func (l *lane) hasFlightForBulk() bool {
 	if l.bulk.flights == 0 {
 		return l.hasFlightFor(Begun)
 	}
-	return l.bulk.flights < l.queue.config.MaxInFlight/2 && l.hasFlightFor(New)
+	return l.bulk.flights < l.maxBulkFlights() && l.hasFlightFor(New)
 }
 
 // yieldsToRenewals reports whether the link is to stay clear for a moment, for a small Begun call that

@@ -111,3 +111,52 @@ func TestARenewalThatWasHeldUpMayFinishBeforeTheNextLargeWrite(t *testing.T) {
 		})
 	}
 }
+
+// A record that misses is sent again on the same terms. If that renewed its time, one that always missed would never end.
+func TestABulkWriteIsPostponedOnlyByItsWaitInLine(t *testing.T) {
+	onWire(t, func(w *wire) {
+		terms := begunWithin(time.Minute)
+		w.start(w.Context(), write("k", bulkSize), terms)
+		time.Sleep(time.Second)
+		w.sent()[0].land()
+		w.sent()
+		again := w.start(w.Context(), write("k", bulkSize), terms)
+		w.sent()[1].land()
+		if reply := w.want(again, nil, wasSent); reply.Postponed != 0 {
+			w.Errorf("a write that left at once was postponed by %v", reply.Postponed)
+		}
+	})
+}
+
+func TestASmallerWritePassesOnlyThoseThatHaveNotWaitedLong(t *testing.T) {
+	for waited, want := range map[time.Duration]string{time.Second / 2: "small", 3 * time.Second / 2: "large"} {
+		onWire(t, func(w *wire) {
+			w.start(w.Context(), write("first", minBulkBudget), dueIn(0))
+			w.start(w.Context(), write("large", 64<<10), dueIn(0)) // it can be passed for a second
+			time.Sleep(waited)
+			w.start(w.Context(), write("small", bulkSize), dueIn(0))
+			w.sent()[0].land()
+			if got := w.sent()[1].keys[0]; got != want {
+				w.Errorf("after a wait of %v, %s went first", waited, got)
+			}
+		})
+	}
+}
+
+func TestTheBudgetOfAFastLinkGrowsOnlyToItsLimit(t *testing.T) {
+	onWire(t, func(w *wire) {
+		const writes, size = 40, maxBytes // so that each write is a batch
+		w.config.MaxInFlight = 100
+		for i := range writes {
+			w.start(w.Context(), write(fmt.Sprint(i), size), dueIn(0))
+		}
+		most := 0
+		for landed := range writes {
+			most = max(most, (len(w.sent())-landed)*size)
+			w.sent()[landed].land()
+		}
+		if most != maxBulkBudget {
+			w.Errorf("up to %d bytes were in flight, want %d", most, maxBulkBudget)
+		}
+	})
+}

@@ -98,6 +98,7 @@ type call struct {
 	bulkBytes int
 
 	// The lane's lock guards these.
+	linedUp   time.Time     // when a bulk write joined its line
 	postponed time.Duration // see Reply
 	sentAt    time.Time     // zero while it is queued
 	cutoff    time.Time     // when it fails: its deadline, or the end of its patience once it is sent

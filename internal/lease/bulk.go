@@ -37,7 +37,7 @@ func (l *Lease) propose(horizon time.Duration) {
 }
 
 // headStart returns how long a renewal that is due should wait, so as not to overtake a bulk record.
-// With half of the TTL left, it still has time for a second try.
+// The renewal waits until half of the TTL is left, which still leaves it time for a second try.
 func (k *Keeper) headStart() time.Duration {
 	l := k.lease
 	l.mu.Lock()

@@ -164,3 +164,12 @@ func TestASilentCheckOfThePurgersHoldsUpCallsNoLongerThanAnother(t *testing.T) {
 		}
 	})
 }
+
+func TestACheckMayTakeAsLongAsItsCallerHas(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		slots := fill(t, &server{silent: true}, 1, 2)
+		if waited, _ := takeWithin(slots, time.Minute); waited != time.Minute {
+			t.Errorf("the check was given up after %v", waited)
+		}
+	})
+}
