@@ -31,7 +31,7 @@ func (n *namespace) flag() string { return n.prefix + "restoring" }
 // restartFlag stands for the grace after a restart, for the sake of processes that start then.
 func (n *namespace) restartFlag() string { return n.prefix + "restarted" }
 
-// notice stands while the namespace has an index. It says when the next scan is due, or draining.
+// notice stands while the namespace has an index. It holds the time of the next scan, or the word draining.
 func (n *namespace) notice() string { return n.prefix + "expiries" }
 
 func prefixOf(key string) string {

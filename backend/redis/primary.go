@@ -46,7 +46,7 @@ type primary struct {
 	adopting   sync.Mutex
 	wasLoading bool
 	pastLives  []string // their ids
-	rotates    bool
+	rotates    bool     // a proxy passes INFO to each of its servers in turn
 
 	watched atomic.Bool
 	// sample is a key that was lately sent here. The timer's own commands need one that this user may touch.
@@ -173,7 +173,7 @@ func (p *primary) adopt(ctx context.Context, last, next *view) {
 	next.eviction = evictionOf(next.info, s.opts)
 	// If an id comes back on the same connections, a proxy passes INFO to each of its servers in turn.
 	isBack := last != nil && last.life.id != id && slices.Contains(p.pastLives, id)
-	p.rotates = p.rotates || isBack && next.dials == last.dials
+	p.rotates = p.rotates || isBack && p.dials.count() == last.dials
 	isNew := last == nil || last.life.id != id && (!isBack || !p.rotates)
 	if isNew {
 		p.beginLife(ctx, id, last, next)

@@ -67,7 +67,7 @@ type Store struct {
 	// until its writes are in recent. So a restoration that begins later has them all.
 	handover  sync.RWMutex
 	listeners listeners
-	// hasPausedAtOpen is set before the first call. See youthPause.
+	// hasPausedAtOpen says that Open has waited for a load that may have just ended. It never changes afterwards.
 	hasPausedAtOpen bool
 
 	background context.Context // ends at Close

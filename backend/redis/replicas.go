@@ -134,7 +134,8 @@ func (p *primary) replicated(ctx context.Context, r route, key string, commands 
 		wait = max(min(wait, time.Until(deadline)/2), 1) // in time to name the cause; 0 is for ever
 	}
 
-	// A marker that an old server refuses has its batch sent again. That must not befall commands which have run.
+	// Redis 6 refuses a marker with a header, and the batch is then sent again. That is safe
+	// only if it has refused the commands too, and indexed ones run on any version.
 	mark := plainMarkScript
 	if len(commands) > 0 && !r.indexed {
 		mark = r.dialect.mark

@@ -50,14 +50,25 @@ func (p *primary) send(ctx context.Context, ops []*storekit.Op) error {
 	if err != nil {
 		return err
 	}
-	if after.life == before.life && s.replicasFor(after) > s.replicasFor(before) {
-		// The primary has turned out to have a replica.
+	if after.life == before.life && s.replicasFor(after) > s.replicasFor(before) && !areDeletes(ops) {
 		r.replicas = s.replicasFor(after)
-		if err := p.replicated(ctx, r, ops[0].Key, nil); err != nil {
+		if err := p.confirmLate(ctx, r, ops); err != nil {
 			return err
 		}
 	}
 	return p.remember(ctx, before.life, sent, ops)
+}
+
+// confirmLate is for a batch whose primary has turned out to have a replica.
+func (p *primary) confirmLate(ctx context.Context, r route, ops []*storekit.Op) error {
+	unconfirmed := p.replicated(ctx, r, ops[0].Key, nil)
+	for _, op := range ops {
+		if unconfirmed != nil && op.Err == nil && p.store.needsReplica(op, unconfirmed) {
+			answer(op, explain(unconfirmed, true))
+		}
+	}
+	_, err := p.currentView(ctx) // the WAIT may have reached another server
+	return err
 }
 
 // admit fails the operations that are not safe now, and returns the others with their route.

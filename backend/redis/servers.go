@@ -50,7 +50,7 @@ func (s *Store) checkServers(ctx context.Context) error {
 	if s.recent != nil && !sleep(ctx, pause) {
 		return ctx.Err()
 	}
-	s.hasPausedAtOpen = true
+	s.hasPausedAtOpen = !slices.ContainsFunc(primaries, func(server info) bool { return server["loading"] == "1" })
 	return nil
 }
 

@@ -185,7 +185,9 @@ func TestAProcessThatStartsIsToldOfANewServerByTheOthers(t *testing.T) {
 	killedAt := time.Now()
 	old.Kill()
 	testserver.Eventually(t, "the flag", func() error { return batchtest.Want(announced.Load()) })
-	time.Sleep(200 * time.Millisecond)
+	testserver.Eventually(t, "the flag to stand", func() error {
+		return batchtest.Want(successor.Do("exists", "dedup:restarted") == int64(1) || time.Since(killedAt) > 2*time.Second)
+	})
 	storetest.Open(t, "redis://"+successor.Addr+"?timeout=1m")
 	wantGrace(t, killedAt)
 }
@@ -213,6 +215,7 @@ func TestAnAddressThatMovesBackIsRestoredToo(t *testing.T) {
 	runs(t, g, "k", 10)
 	address.Store(first.Addr)
 	second.Kill()
+	time.Sleep(time.Second) // so that the timer is the first to connect
 	if again := runs(t, g, "k", 10); again > 0 {
 		t.Errorf("%d calls ran again", again)
 	}
