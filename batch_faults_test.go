@@ -103,3 +103,26 @@ func TestABatchIsRefusedWhileManyRecordsWaitForTheStore(t *testing.T) {
 		must(w, errOf(w.g.OnceBatch(w.ctx, keysOf("ab"), succeeds)))
 	}, dedup.WithTimeout(100*time.Millisecond))
 }
+
+func TestAWinThatComesAfterItsLeaseIsAnsweredAlikeAloneAndInABatch(t *testing.T) {
+	const lease = 300 * time.Millisecond
+	for name, once := range map[string]func(w *world) (ran bool, err error){
+		"Once": func(w *world) (bool, error) { return w.g.Once(w.ctx, "k", takes(0, nil), dedup.Lease(lease)) },
+		"OnceBatch": func(w *world) (bool, error) {
+			b, err := w.g.OnceBatch(w.ctx, keysOf("k"), succeeds, dedup.Lease(lease))
+			return len(b.First) > 0, err
+		},
+	} {
+		for _, hasRival := range []bool{true, false} {
+			inWorld(t, func(w *world) {
+				w.net.next("Create", fate{back: 3 * lease})
+				if hasRival {
+					time.AfterFunc(2*lease, func() { w.want(errOf(w.rival.Once(w.ctx, "k", takes(0, nil))), nil) })
+				}
+				if ran, err := once(w); err != nil || ran == hasRival {
+					w.Errorf("with a rival: %t: %s = %t, %v", hasRival, name, ran, err)
+				}
+			})
+		}
+	}
+}

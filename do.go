@@ -80,6 +80,10 @@ func (g *Guard) Once(ctx context.Context, key string, fn func(context.Context) e
 	return j.ran, err
 }
 
+// RollsBack returns false: a Guard cannot undo work that fails. Package mq asks this of a Guard,
+// an inbox, or your wrapper of either.
+func (g *Guard) RollsBack() bool { return false }
+
 func (g *Guard) do(ctx context.Context, key string, j *job, opts []CallOption) error {
 	start, err := g.observationStart(), errPanicked
 	defer func() { g.observeJob(ctx, OpDo, j, start, err) }()

@@ -88,7 +88,9 @@ func (in *Inbox[Tx]) claimAll(ctx context.Context, tx Tx, keys []string, checked
 // If fn fails, panics, or sets the Batch's Errs for any of its new keys, all is rolled back.
 func (in *Inbox[Tx]) OnceBatch(ctx context.Context, keys []string, fn func(context.Context, dedup.Batch) error, opts ...dedup.CallOption) (dedup.Batch, error) {
 	checked, err := call.CheckKeys(keys)
-	if err == nil && (len(opts) > 0 || fn == nil) {
+	// One transaction records its keys in any order that package mq could ask for.
+	_, wrongOption := call.Apply(call.Settings{}, "an inbox", opts, call.InOrder)
+	if err == nil && (wrongOption != nil || fn == nil) {
 		err = errArguments
 	}
 	if err != nil || len(keys) == 0 {
@@ -112,7 +114,13 @@ func (in *Inbox[Tx]) tryBatch(ctx context.Context, keys []string, checked call.K
 	if err != nil {
 		return failAll(keys, in.unavailable(ctx, err))
 	}
-	defer func() { end(len(b.First) == 0 && codeOf(err) == readOnly) }()
+	defer func() {
+		if isLost := end(len(b.First) == 0 && codeOf(err) == readOnly); isLost {
+			for _, i := range b.First {
+				b.Errs[i] = afterLostConnection(ctx, b.Errs[i])
+			}
+		}
+	}()
 	c, err := in.claimAll(ctx, tx, keys, checked)
 	if err != nil {
 		return failAll(keys, in.unavailable(ctx, err))
@@ -154,7 +162,7 @@ func (in *Inbox[Tx]) commitBatch(ctx context.Context, tx Tx, c batchClaim) (conf
 		err = in.commit(ctx, tx, c.pending)
 	}
 	if err != nil {
-		return !c.unconfirmed, commitError(len(c.first) > 0, err)
+		return !c.unconfirmed, commitError(ctx, len(c.first) > 0, err)
 	}
 	return waits, nil
 }

@@ -19,11 +19,11 @@ type database[Tx any] interface {
 }
 
 // An endFunc rolls a transaction back unless it has committed. If that fails, the driver drops
-// the connection, which has the same effect.
+// the connection, which has the same effect, and isLost is true.
 //
 // With reconnect it does not use the connection again. A primary that has turned read-only
 // in a switchover keeps its connections, and only a new one looks for its successor.
-type endFunc func(reconnect bool)
+type endFunc func(reconnect bool) (isLost bool)
 
 type row interface{ Scan(results ...any) error }
 
@@ -35,10 +35,16 @@ func (d sqlDatabase) begin(ctx context.Context) (*sql.Tx, endFunc, error) {
 
 func (d sqlDatabase) beginWith(ctx context.Context, opts *sql.TxOptions) (*sql.Tx, endFunc, error) {
 	conn, tx, err := d.open(ctx, opts)
-	return tx, func(reconnect bool) {
-		_ = tx.Rollback()
+	return tx, func(reconnect bool) bool {
+		isLost := rollBack(tx)
 		giveBack(conn, reconnect)
+		return isLost
 	}, err
+}
+
+func rollBack(tx *sql.Tx) (isLost bool) {
+	err := tx.Rollback()
+	return err != nil && !errors.Is(err, sql.ErrTxDone)
 }
 
 // open begins a transaction on a connection that the caller must give back.
@@ -84,11 +90,12 @@ type pgxDatabase struct{ pool *pgxpool.Pool }
 
 func (d pgxDatabase) begin(ctx context.Context) (pgx.Tx, endFunc, error) {
 	tx, err := d.pool.Begin(ctx)
-	return tx, func(reconnect bool) {
+	return tx, func(reconnect bool) bool {
 		if reconnect {
 			_ = tx.Conn().Close(ctx)
 		}
-		_ = tx.Rollback(ctx)
+		err := tx.Rollback(ctx)
+		return err != nil && !errors.Is(err, pgx.ErrTxClosed)
 	}, err
 }
 

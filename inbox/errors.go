@@ -11,7 +11,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/call"
 )
 
 var (
@@ -34,6 +37,32 @@ func (in *Inbox[Tx]) unavailable(ctx context.Context, cause error) error {
 		return cause // which is an answer, and no outage
 	}
 	return cmp.Or(ctx.Err(), in.table.misuse(cause), fmt.Errorf("%w: inbox: %w", dedup.ErrUnavailable, cause))
+}
+
+// A lostConnection is the error of work whose connection has died. It reads and unwraps as the work's own.
+type lostConnection struct{ error }
+
+func (e lostConnection) Unwrap() error        { return e.error }
+func (e lostConnection) Is(target error) bool { return target == call.ErrConnectionLost }
+
+// afterLostConnection marks err, unless the driver has dropped the connection because a context ended.
+func afterLostConnection(ctx context.Context, err error) error {
+	if err == nil || ctx.Err() != nil || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) {
+		return err
+	}
+	return lostConnection{err}
+}
+
+// isRefusedCommit reports whether a commit's error is about the work, and not about the connection.
+func isRefusedCommit(err error) bool {
+	if code := postgresCodeOf(err); code != "" {
+		return !strings.HasPrefix(code, "08") && !strings.HasPrefix(code, "57P") // a broken connection, and a server that ends it
+	}
+	if number := mysqlNumberOf(err); number != "" {
+		return number != "1053" && number != "1927" // a shutdown, and a KILL
+	}
+	ofWork := []error{pgx.ErrTxCommitRollback, pgx.ErrTxClosed, sql.ErrTxDone, errRolledBackMidway, errCommittedMidway}
+	return slices.ContainsFunc(ofWork, func(refusal error) bool { return errors.Is(err, refusal) })
 }
 
 // refuseDrivers returns refusal if the driver of db is in one of these modules. So a consumer can refuse

@@ -15,24 +15,28 @@ import (
 	"time"
 
 	"github.com/dedup/dedup"
-	"github.com/dedup/dedup/internal/call"
 )
 
 // An Inbox is the table dedup_inbox in one database. Tx is the driver's type of
 // transaction. It is safe for concurrent use.
 type Inbox[Tx any] struct {
-	transactional // package mq knows an inbox by its method
-	table         table[Tx]
+	table table[Tx]
+	flaw  error // why none of its calls can succeed, if that is known from the start
 }
 
-// The alias keeps the embedded field unexported.
-type transactional = call.Transactional
+func newInbox[Tx any](t table[Tx], flaw error) *Inbox[Tx] { return &Inbox[Tx]{table: t, flaw: flaw} }
 
-// flaw, if not nil, is why none of the inbox's calls can succeed.
-func newInbox[Tx any](t table[Tx], flaw error) *Inbox[Tx] {
-	in := &Inbox[Tx]{table: t}
-	in.transactional = call.TransactionalOf(in, flaw)
-	return in
+// RollsBack returns true: work that fails is undone. Package mq asks this of a Guard, an inbox,
+// or your wrapper of either.
+func (in *Inbox[Tx]) RollsBack() bool { return true }
+
+// Check returns a [dedup.ErrInvalid] if no call of [Inbox.Once] with opts can succeed, as when the
+// driver is for another kind of database. It asks the database nothing.
+func (in *Inbox[Tx]) Check(opts ...dedup.CallOption) error {
+	if len(opts) > 0 {
+		return fmt.Errorf("%w: an inbox takes no Options: it has no lease or steps, and Purge sets its retention", dedup.ErrInvalid)
+	}
+	return in.flaw
 }
 
 // Claim marks key in tx, and reports whether it is the first to. If not, skip the

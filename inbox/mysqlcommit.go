@@ -63,15 +63,15 @@ func (c *commits) forget(commit *abandonedCommit) {
 
 // inBackground returns an end for tx that does not wait for an abandoned commit, which has the connection locked.
 func (c *commits) inBackground(tx *sql.Tx, end endFunc) endFunc {
-	return func(reconnect bool) {
+	return func(reconnect bool) bool {
 		c.mu.Lock()
 		abandoned := slices.ContainsFunc(c.abandoned, func(commit *abandonedCommit) bool { return commit.tx == tx })
 		c.mu.Unlock()
 		if abandoned {
 			go end(true)
-		} else {
-			end(reconnect)
+			return false
 		}
+		return end(reconnect)
 	}
 }
 

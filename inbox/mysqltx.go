@@ -38,16 +38,17 @@ func (m mysql) begin(ctx context.Context) (*sql.Tx, endFunc, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	end := func(reconnect bool) {
+	end := func(reconnect bool) bool {
 		// To turn autocommit on commits what is open, so the transaction must surely be over. Once ctx has ended,
 		// database/sql may still be rolling it back, and then the statement is not sent.
-		if err := tx.Rollback(); !reconnect && (err == nil || errors.Is(err, sql.ErrTxDone)) {
-			if _, err := conn.ExecContext(ctx, restoreSession); err == nil {
-				giveBack(conn, false)
-				return
-			}
+		isLost := rollBack(tx)
+		drop := reconnect || isLost
+		if !drop {
+			_, err := conn.ExecContext(ctx, restoreSession)
+			drop = err != nil
 		}
-		giveBack(conn, true)
+		giveBack(conn, drop)
+		return isLost
 	}
 	lockWait := int64(longestLockWait)
 	if deadline, has := ctx.Deadline(); has {

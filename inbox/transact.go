@@ -44,7 +44,12 @@ func (in *Inbox[Tx]) try(ctx context.Context, key string, w work[Tx]) (ran bool,
 	if err != nil {
 		return false, in.unavailable(ctx, err)
 	}
-	defer func() { end(!ran && codeOf(err) == readOnly) }()
+	defer func() {
+		isLost := end(!ran && codeOf(err) == readOnly)
+		if ran && isLost {
+			err = afterLostConnection(ctx, err)
+		}
+	}()
 	c, err := in.claim(ctx, tx, key, w.mark)
 	if err == nil && !c.first && w.onDuplicate != nil {
 		err = w.onDuplicate(ctx, tx)
@@ -62,7 +67,7 @@ func (in *Inbox[Tx]) try(ctx context.Context, key string, w work[Tx]) (ran bool,
 		}
 	}
 	if err := in.commit(ctx, tx, c.pending); err != nil {
-		return c.first, commitError(c.first, err)
+		return c.first, commitError(ctx, c.first, err)
 	}
 	if c.onCommit != nil {
 		c.onCommit()
@@ -99,7 +104,10 @@ func (in *Inbox[Tx]) commit(ctx context.Context, tx Tx, p pending) error {
 	return err
 }
 
-func commitError(ofWork bool, cause error) error {
+func commitError(ctx context.Context, ofWork bool, cause error) error {
+	if !isRefusedCommit(cause) {
+		cause = afterLostConnection(ctx, cause)
+	}
 	if ofWork {
 		return fmt.Errorf("%w: inbox: committing: %w", dedup.ErrUnknownOutcome, cause)
 	}

@@ -3,99 +3,80 @@ package mq
 import (
 	"context"
 	"errors"
-	"math/bits"
 	"slices"
-	"time"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/call"
-	"github.com/dedup/dedup/mq/internal/failure"
 )
 
 // A batch's keys get these errors from its work, and so do their copies.
 var (
-	errSplit     = errors.New("mq: the batch has failed, and is split")
-	errBystander = errors.New("mq: another message of the batch is not done")
+	errSplit    = errors.New("mq: the batch has failed, and is split")
+	errHeldBack = errors.New("mq: the message must follow one that is not done")
 )
 
 // An ownFailure is the error of a message that is to blame for it. It has no Unwrap, so the Guard takes it for nothing else.
 type ownFailure struct{ error }
 
-// A batchTry is a try through OnceBatch.
-type batchTry[M any] struct {
-	*try[M]
-	batch   []*message[M]
-	ordered bool
-
-	given int   // how many messages the handler got
-	whole error // its failure, if that names none of them
-
-	// These are for the halves of a batch that is split.
-	slowSplits int
-	splitPause time.Duration
-}
-
-func (t *batchTry[M]) run(claim context.Context) {
+// onceBatch returns an error for each message.
+func (t *try[M]) onceBatch(claim context.Context) []error {
 	keys := make([]string, len(t.batch))
 	for i, m := range t.batch {
 		keys[i] = m.key
 	}
 	options := t.config.Options
-	if t.isGuard && slices.ContainsFunc(t.batch, func(m *message[M]) bool { return m.follows }) {
+	if slices.ContainsFunc(t.batch, func(m *message[M]) bool { return m.follows }) {
 		// If a crash left a message unrecorded and its follower done, it would run again after that follower.
 		options = append(slices.Clip(options), call.NewOption(call.InOrder, 0))
 	}
-	result, _ := t.batcher.OnceBatch(claim, keys, t.work, options...) // each key's error says it all
-	t.paceSplits()
-	for i, m := range t.batch {
-		t.conclude(m, result.Errs[i])
+	result, err := t.batcher.OnceBatch(claim, keys, t.workOnBatch, options...)
+	if len(result.Errs) != len(keys) {
+		// A wrapper has refused the call by itself. Nothing is known to be done.
+		return slices.Repeat([]error{errors.Join(errNoErrs, err)}, len(keys))
 	}
-	if t.whole != nil {
-		t.config.Logger.WarnContext(t.ctx, "dedup: the handler failed, and its batch is split", "source", t.batch[0].Source, "messages", t.given, "error", t.whole)
-	}
+	return result.Errs
 }
 
-func (t *batchTry[M]) work(ctx context.Context, b dedup.Batch) error {
+var errNoErrs = errors.New("mq: OnceBatch has not returned an entry in Errs for each key")
+
+func (t *try[M]) workOnBatch(ctx context.Context, b dedup.Batch) error {
 	if !t.begin() {
 		return errStopped
 	}
 	t.holdBackFollowers(b)
 	indexes := slices.DeleteFunc(slices.Clone(b.First), func(i int) bool { return b.Errs[i] != nil })
-	if t.given = len(indexes); t.given == 0 {
+	if len(indexes) == 0 {
 		return nil
 	}
 	given := make([]*message[M], len(indexes))
-	for n, i := range indexes {
-		given[n] = t.batch[i]
+	t.claimed = make(map[string]bool, len(indexes))
+	for place, i := range indexes {
+		given[place] = t.batch[i]
+		t.claimed[t.batch[i].key] = true
 	}
 
-	var named map[int]error
-	named, t.whole = t.call(ctx, given)
+	t.call(ctx, given)
 	if t.whole != nil {
-		failRest(b, errSplit)
+		for place, i := range indexes {
+			if !t.isAcked(place) {
+				b.Errs[i] = errSplit
+			}
+		}
 		return nil
 	}
-	for n, err := range named {
-		b.Errs[indexes[n]] = ownFailure{err}
-	}
-	if t.holdBackFollowers(b); named != nil && !t.isGuard {
-		failRest(b, errBystander) // an inbox rolls all back
-	}
-	return nil
-}
-
-// failRest fails each claimed key that has no error yet.
-func failRest(b dedup.Batch, err error) {
-	for _, i := range b.First {
-		if b.Errs[i] == nil {
-			b.Errs[i] = err
+	for place, err := range t.named {
+		if isUndone(err) {
+			err = ownFailure{err}
 		}
+		b.Errs[indexes[place]] = err
 	}
+	t.holdBackFollowers(b)
+	return nil
 }
 
 // holdBackFollowers gives up the claim of each message that must follow one which is not done.
 // A failure of its own does not count then, since that may come from running out of turn.
-func (t *batchTry[M]) holdBackFollowers(b dedup.Batch) {
+func (t *try[M]) holdBackFollowers(b dedup.Batch) {
 	if !t.ordered || !slices.ContainsFunc(b.Errs, isUndone) {
 		return
 	}
@@ -103,7 +84,7 @@ func (t *batchTry[M]) holdBackFollowers(b dedup.Batch) {
 	lines, keys := map[string]bool{}, map[string]bool{}
 	for i, m := range t.batch {
 		if _, claimed := slices.BinarySearch(b.First, i); claimed && lines[m.order] {
-			b.Errs[i] = errBystander
+			b.Errs[i] = errHeldBack
 		}
 		if isUndone(b.Errs[i]) || keys[m.key] {
 			lines[m.order], keys[m.key] = true, true
@@ -117,42 +98,4 @@ func isUndone(err error) bool {
 	}
 	_, isFinal := dedup.AsFinal(err)
 	return !isFinal
-}
-
-// paceSplits sets a pause if more batches have failed in a row than the search for one failing
-// message takes. Then the handler is probably down, and to split at full speed would flood it.
-func (t *batchTry[M]) paceSplits() {
-	switch {
-	case t.given == 0:
-	case t.whole == nil && t.given > 1 || t.handled:
-		t.failedInARow.Store(0)
-	case t.failedInARow.Add(1) > int64(2*bits.Len(uint(t.config.MaxBatch))):
-		t.slowSplits = t.batch[0].slowSplits + 1
-		t.splitPause = backoff(t.slowSplits, t.config.Backoff, t.config.MaxBackoff)
-	}
-}
-
-func (t *batchTry[M]) conclude(m *message[M], err error) {
-	if err == nil {
-		m.outcome = outcome{done: true}
-		return
-	}
-	own, isOwn := errors.AsType[ownFailure](err)
-	commitFailed := t.handled && errors.Is(err, dedup.ErrUnknownOutcome)
-	switch {
-	case isOwn:
-		t.failed(m, own.error)
-	case errors.Is(err, errBystander):
-		m.outcome = outcome{}
-	case commitFailed && t.given == 1:
-		t.inDoubt(m, err)
-	case commitFailed || errors.Is(err, errSplit):
-		// The limit is the largest power of two below the size that failed, which keeps the classes few.
-		m.class.limit = 1 << (bits.Len(uint(t.given-1)) - 1)
-		m.slowSplits = t.slowSplits
-		later, _ := errors.AsType[failure.Later](t.whole)
-		m.outcome = outcome{pause: max(later.Delay, t.splitPause)}
-	default:
-		t.notRun(m, err)
-	}
 }

@@ -16,15 +16,17 @@ import (
 // A Consumer applies a handler to deliveries. It is safe for concurrent use.
 //
 // A delivery becomes a message (message.go), which a [Stream] holds until its turn comes (schedule.go).
-// It is then tried, alone or in a batch (try.go, batch.go), and what follows a failure is in retry.go.
+// It is then tried, alone or in a batch (try.go, batch.go), which gives it an outcome (outcome.go).
+// What follows a failure is in retry.go, and what follows a crash in suspect.go.
 type Consumer[M any] struct {
 	deduper Deduper
-	batcher batcher // nil unless batches are claimed as such
+	batcher BatchDeduper // nil unless batches are claimed as such
 	handle  func(context.Context, []M) error
 	config  Config[M]
 
-	isGuard, resumable bool
-	runPrefetch        int // what Run holds at most
+	rollsBack   bool // the Deduper undoes work that fails
+	resumable   bool
+	runPrefetch int // what Run holds at most
 
 	running       chan struct{} // has a value for each try that is under way
 	deadLettering chan struct{} // and this for each call of DeadLetter
@@ -33,16 +35,11 @@ type Consumer[M any] struct {
 	begun, ended atomic.Int64
 }
 
-// A batcher is a Guard or an inbox.
-type batcher interface {
-	OnceBatch(ctx context.Context, keys []string, fn func(context.Context, dedup.Batch) error, opts ...dedup.CallOption) (dedup.Batch, error)
-}
-
 // New returns a Consumer. handle must not acknowledge the message itself. Its
 // context does not end at shutdown, but does when a Guard loses its lease.
 //
 // With a Guard, an error that is [dedup.Final] is logged, and the message is done. With an inbox
-// or any other Deduper, also one that wraps a Guard, it counts as [Permanent].
+// it counts as [Permanent]. For a wrapper of either, see [Transactor].
 func New[M any](deduper Deduper, handle func(context.Context, M) error, config Config[M]) (*Consumer[M], error) {
 	settings, err := call.Apply(call.Settings{}, "a consumer", config.Options, call.Retention, call.Lease, call.MaxRun, call.Resumable)
 	if err = cmp.Or(err, config.check(deduper, handle != nil)); err != nil {
@@ -61,20 +58,20 @@ func New[M any](deduper Deduper, handle func(context.Context, M) error, config C
 // attempts. With a Guard the others' effects can repeat then, unless handle returns [Partial].
 // [Permanent] and [dedup.Final] apply only to a message that Partial names, or that is alone.
 //
-// A Deduper that is not itself a Guard or an inbox gets batches of one, through its Once.
+// A Deduper that is no [BatchDeduper] gets batches of one, through its Once.
 func NewBatch[M any](deduper Deduper, handle func(context.Context, []M) error, config Config[M]) (*Consumer[M], error) {
 	_, err := call.Apply(call.Settings{}, "a consumer of batches", config.Options, call.Retention, call.Lease, call.MaxRun)
 	if err = cmp.Or(err, config.check(deduper, handle != nil)); err != nil {
 		return nil, err
 	}
-	var direct batcher
-	if _, isGuard := deduper.(*dedup.Guard); isGuard || call.IsBareInbox(deduper) {
-		direct, config.MaxBatch = deduper.(batcher), cmp.Or(config.MaxBatch, 500)
-	} else {
+	batcher := batcherOf(deduper)
+	if batcher == nil && config.MaxBatch != 1 {
+		cmp.Or(config.Logger, slog.Default()).Warn("dedup: batches will have one message each, since the Deduper has no OnceBatch of its own; see mq.BatchDeduper", "consumer", config.Name)
 		config.MaxBatch = 1
 	}
+	config.MaxBatch = cmp.Or(config.MaxBatch, 500)
 	c := newConsumer(deduper, func(ctx context.Context, batch []M) error { return handle(call.Unscoped(ctx), batch) }, config)
-	c.batcher = direct
+	c.batcher = batcher
 	return c, nil
 }
 
@@ -91,10 +88,11 @@ func (config Config[M]) check(deduper Deduper, hasHandler bool) error {
 		wrong = "Backoff is over MaxBackoff"
 	case config.MaxBatch > dedup.MaxBatch:
 		wrong = fmt.Sprintf("MaxBatch is %d, and the limit is %d", config.MaxBatch, dedup.MaxBatch)
-	case len(config.Options) > 0 && call.IsInbox(deduper):
-		wrong = "an inbox takes no Options: it has no lease or steps, and Purge sets its retention"
 	default:
-		return call.FlawOfInbox(deduper)
+		if checker, ok := deduper.(Checker); ok {
+			return checker.Check(config.Options...)
+		}
+		return nil
 	}
 	return fmt.Errorf("%w: %s", dedup.ErrInvalid, wrong)
 }
@@ -108,7 +106,7 @@ func newConsumer[M any](deduper Deduper, handle func(context.Context, []M) error
 	config.Options = slices.Clone(config.Options)
 
 	c := &Consumer[M]{deduper: deduper, handle: handle, running: make(chan struct{}, config.Concurrency), deadLettering: make(chan struct{}, config.Concurrency)}
-	_, c.isGuard = deduper.(*dedup.Guard)
+	c.rollsBack = rollsBack(deduper)
 	if config.Prefetch == 0 && config.MaxBatch == 1 && config.OrderBy == nil {
 		c.runPrefetch = config.Concurrency // an adapter that uses Run may have no heartbeats for messages that wait
 	}

@@ -10,8 +10,22 @@ import (
 	"github.com/dedup/dedup/mq/internal/failure"
 )
 
-// ErrNoID is the cause of a dead letter that has no id.
-var ErrNoID = errors.New("mq: the message has no id")
+var (
+	// ErrNoID is the cause of a dead letter that has no id.
+	ErrNoID = errors.New("mq: the message has no id")
+
+	// ErrTooManyDeliveries is the cause of a dead letter that has come back again and again with no
+	// verdict, as one does that kills its process. The handler did not run on its last delivery.
+	ErrTooManyDeliveries = errors.New("mq: the message has come back too often, and may be what kills or hangs its consumers")
+
+	// ErrDeadLetterClosed is for a Config.DeadLetter that can never work again, as when its
+	// connection is closed. The consumer then hands its messages back, and returns that error.
+	ErrDeadLetterClosed = errors.New("mq: the way to the dead letters is closed")
+
+	// ErrLastDelivery comes from a consumer that had to stop with an unfinished message, which
+	// its broker will not deliver again and no DeadLetter has taken. The log has the id.
+	ErrLastDelivery = errors.New("mq: the consumer stopped during a message's last delivery, and no DeadLetter has taken it")
+)
 
 // Permanent marks a handler's error as one that no retry can mend, so that the
 // message becomes a dead letter at once. It returns nil for nil.

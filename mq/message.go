@@ -1,9 +1,9 @@
 package mq
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
-	"time"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/mq/internal/callback"
@@ -18,26 +18,30 @@ type message[M any] struct {
 	skipped bool
 	broken  error // why it cannot be handled at all
 
-	attempt int
-	holds   int   // tries in a row that found its key in flight, or the store down
-	warned  bool  // those have been logged
-	spared  bool  // this attempt has had a run that did not count
-	doubt   error // of a commit that may have succeeded
+	attempt   int
+	holds     int   // tries in a row that found its key in flight, or the store down
+	warned    bool  // those have been logged
+	spared    bool  // this attempt has had a run that did not count
+	doubt     error // of a commit that may have succeeded
+	exhausted bool  // it has come back too often to be run again
+	parked    bool  // it does not count against Prefetch
 
 	slowSplits int // of its batches in a row that were followed by a pause
 
 	outcome outcome // of its latest try
 }
 
-// An outcome says what is next for a message that has been tried.
-type outcome struct {
-	done    bool
-	failure error         // uses up an attempt
-	pause   time.Duration // before the next try, if it is neither done nor has failed
+// refusal returns the error that stands in for the handler's run if the message's key is free, or nil.
+func (m *message[M]) refusal() error {
+	if m.exhausted {
+		return Permanent(ErrTooManyDeliveries)
+	}
+	return m.doubt // with a free key, that commit did fail
 }
 
 func (c *Consumer[M]) newMessage(d Delivery[M]) *message[M] {
 	m := &message[M]{Delivery: d, attempt: max(d.Attempt, 1)}
+	m.Count = cmp.Or(d.Count, d.Attempt)
 	m.class = class{limit: c.config.MaxBatch, last: d.Last}
 	if m.attempt > 1 {
 		m.class.history = hasFailed

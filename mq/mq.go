@@ -21,11 +21,6 @@ const (
 	ErrorHeader = "Dedup-Error"
 )
 
-// A Deduper runs work once for each key. A [dedup.Guard] is one, and so is an inbox.
-type Deduper interface {
-	Once(ctx context.Context, key string, fn func(context.Context) error, opts ...dedup.CallOption) (ran bool, err error)
-}
-
 // Config configures a consumer of messages of type M. Only Name is required.
 type Config[M any] struct {
 	// Name says what the handler does, such as "billing". It is part of each key: all
@@ -39,8 +34,9 @@ type Config[M any] struct {
 
 	// DeadLetter sets aside a message that cannot be handled. It returns nil only once
 	// the message is safe, and is called again until then. If it is nil, such a message
-	// is logged and never acknowledged, and tried again for as long as the broker allows.
-	// The context of a call ends after 30 s, or after 5 s of a shutdown.
+	// is logged and never acknowledged, and tried again for as long as the consumer runs.
+	// The context of a call ends after 30 s, or after 5 s of a shutdown. An error that
+	// wraps [ErrDeadLetterClosed] stops the consumer.
 	DeadLetter func(ctx context.Context, message M, failure Failure) error
 
 	// Concurrency limits the handlers that run at once, and until shutdown also the calls of DeadLetter. The default is 8.
@@ -88,6 +84,12 @@ type Delivery[M any] struct {
 	Attempt int
 	// Last means that the broker will not deliver it again.
 	Last bool
+
+	// Count is the broker's count of deliveries, from 1, also where failures are retried in place.
+	// With it, a [Stream] finds a message that kills its process. 0 means Attempt, or that there is no count.
+	Count int
+	// Limit is the most deliveries that the broker makes of it, or 0 if there is no such limit.
+	Limit int
 }
 
 // A Verdict says what to tell the broker.
@@ -100,7 +102,8 @@ type Verdict struct {
 type Action int
 
 const (
-	// Redeliver means that the message is still to be done. With an Attempt of 0, that happens only at shutdown.
+	// Redeliver means that the message is still to be done. With an Attempt of 0, that happens only
+	// at shutdown, or to a delivery with a Count whose handler hangs beyond [dedup.MaxRun].
 	Redeliver Action = iota
 	// Ack means that the work is done, now or before.
 	Ack

@@ -14,57 +14,87 @@ import (
 // It is ample for a claim, and short enough for a shutdown during an outage.
 const lastChance = 5 * time.Second
 
+// isHopeless reports whether a message whose try has failed has had its last attempt.
+func (c *Consumer[M]) isHopeless(m *message[M], ordered bool) bool {
+	if errors.As(m.outcome.failure, new(failure.Permanent)) || m.attempt >= c.config.MaxAttempts {
+		return true
+	}
+	// Where attempts are deliveries, the broker's limit is the user's wish for fewer. With no
+	// DeadLetter there is nothing to give up to, so the attempts go on in place.
+	atLimit := m.Last || m.Attempt > 0 && m.Limit > 0 && m.attempt >= m.Limit && !ordered
+	return atLimit && c.config.DeadLetter != nil
+}
+
+// mayHandBack reports whether a message would run again if it went back to the broker now, and in its turn.
+func (c *Consumer[M]) mayHandBack(m *message[M], ordered bool) bool {
+	if ordered || m.Last {
+		return false
+	}
+	next := m.Count + 1
+	isRunThen := next < max(c.finalDelivery(m), firstSuspectDelivery)
+	return isRunThen || m.Attempt > 0 && c.config.DeadLetter == nil
+}
+
+// waitsInPlaceOfBroker reports whether a message that has failed is retried in place only because of its broker's limit.
+func (c *Consumer[M]) waitsInPlaceOfBroker(m *message[M], ordered bool) bool {
+	becomesDeadLetter := c.config.DeadLetter != nil && c.isHopeless(m, ordered)
+	return m.Attempt > 0 && !ordered && !becomesDeadLetter && !c.mayHandBack(m, ordered)
+}
+
 // afterFailure spends the attempt of a message whose try has failed. It returns a verdict, or
-// waits until the next attempt is due and reports false.
-func (c *Consumer[M]) afterFailure(ctx context.Context, m *message[M], ordered bool) (_ Verdict, settled bool) {
+// waits until the next attempt is due and reports false. fail is that of [Broker].
+func (c *Consumer[M]) afterFailure(ctx context.Context, m *message[M], ordered bool, fail func(error)) (_ Verdict, settled bool) {
 	err, log := m.outcome.failure, c.logOf(m).With("attempt", m.attempt)
 	delay := backoff(m.attempt, c.config.Backoff, c.config.MaxBackoff)
-	switch hopeless := errors.As(err, new(failure.Permanent)) || m.attempt >= c.config.MaxAttempts || m.Last; {
-	case !hopeless:
+	switch {
+	case !c.isHopeless(m, ordered):
 		log.WarnContext(ctx, "dedup: the handler failed, and will run again", "error", err)
-	case c.config.DeadLetter == nil && m.Last:
-		// To hold it for ever would block the rest, against the limit that the user has set.
-		log.ErrorContext(ctx, "dedup: a message has failed its last delivery, and is left to the broker for want of a DeadLetter", "error", err)
 	case c.config.DeadLetter == nil:
 		log.ErrorContext(ctx, "dedup: a message cannot be handled, and stays unacknowledged for want of a DeadLetter", "error", err)
 		delay = c.config.MaxBackoff
-	case c.deadLetter(ctx, m, err):
+	case c.deadLetter(ctx, m, err, fail):
 		log.ErrorContext(ctx, "dedup: a message became a dead letter", "error", err)
 		return Verdict{Action: DeadLettered}, true
 	case m.Last:
 		// DeadLetter has just failed during shutdown, so another call would only delay that.
-		log.ErrorContext(ctx, "dedup: shutdown came during a message's last delivery", "dead_letter", false)
-		return Verdict{Redeliver, delay}, true
+		return c.leaveLastDelivery(ctx, m, fail), true
 	}
 	if asked, ok := errors.AsType[failure.Later](err); ok {
 		delay = max(delay, asked.Delay)
 	}
-	// A message that went back to the broker would be overtaken by those that must follow it.
-	if m.Attempt > 0 && (m.Last || !ordered) {
+	if m.Attempt > 0 && c.mayHandBack(m, ordered) {
 		return Verdict{Redeliver, delay}, true
 	}
 	due := time.Now().Add(delay)
-	if !callback.Sleep(ctx, delay) && m.Attempt > 0 {
+	if !callback.Sleep(ctx, delay) && m.Attempt > 0 && !m.Last {
 		return Verdict{Redeliver, max(time.Until(due), 0)}, true
 	}
-	if m.attempt, m.spared, m.class.history = m.attempt+1, false, hasFailed; m.broken == nil {
+	m.attempt++
+	m.spared = false
+	m.class.history = hasFailed
+	if m.broken == nil && !m.exhausted {
 		m.class.limit = c.config.MaxBatch
 	}
 	return Verdict{}, false
 }
 
 // afterLastChance is for a message on its last delivery that a shutdown has kept from running.
-func (c *Consumer[M]) afterLastChance(ctx context.Context, m *message[M]) Verdict {
-	setAside := c.config.DeadLetter != nil && c.deadLetter(ctx, m, errStopped)
-	c.logOf(m).ErrorContext(ctx, "dedup: shutdown came during a message's last delivery", "dead_letter", setAside)
-	if setAside {
-		return Verdict{Action: DeadLettered}
+func (c *Consumer[M]) afterLastChance(ctx context.Context, m *message[M], fail func(error)) Verdict {
+	if c.config.DeadLetter == nil || !c.deadLetter(ctx, m, errStopped, fail) {
+		return c.leaveLastDelivery(ctx, m, fail)
 	}
+	c.logOf(m).ErrorContext(ctx, "dedup: shutdown came during a message's last delivery", "dead_letter", true)
+	return Verdict{Action: DeadLettered}
+}
+
+func (c *Consumer[M]) leaveLastDelivery(ctx context.Context, m *message[M], fail func(error)) Verdict {
+	c.logOf(m).ErrorContext(ctx, "dedup: shutdown came during a message's last delivery", "dead_letter", false)
+	fail(ErrLastDelivery)
 	return Verdict{Action: Redeliver}
 }
 
 // deadLetter calls Config.DeadLetter until that succeeds, and reports false if ctx ends first.
-func (c *Consumer[M]) deadLetter(ctx context.Context, m *message[M], cause error) bool {
+func (c *Consumer[M]) deadLetter(ctx context.Context, m *message[M], cause error, fail func(error)) bool {
 	for try := 1; ; try++ {
 		err := c.tryDeadLetter(ctx, m.Message, Failure{m.ID, cause})
 		if err == nil {
@@ -74,12 +104,18 @@ func (c *Consumer[M]) deadLetter(ctx context.Context, m *message[M], cause error
 		if ctx.Err() != nil {
 			return false
 		}
+		if errors.Is(err, ErrDeadLetterClosed) {
+			fail(err)
+		}
 		// A last delivery has nowhere else to go, so it gets one more call if shutdown ends the pause.
 		if !callback.Sleep(ctx, backoff(try, c.config.Backoff, c.config.MaxBackoff)) && !m.Last {
 			return false
 		}
 	}
 }
+
+// ignoreFailure stands in for a Broker's Fail where there is none.
+func ignoreFailure(error) {}
 
 func (c *Consumer[M]) tryDeadLetter(ctx context.Context, message M, failure Failure) error {
 	select {

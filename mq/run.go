@@ -26,19 +26,22 @@ func (c *Consumer[M]) Process(ctx context.Context, d Delivery[M]) Verdict {
 		return Verdict{Action: Ack}
 	}
 	for ctx.Err() == nil && c.acquire(ctx) {
-		switch c.try(ctx, alone, false); {
+		c.try(ctx, alone, false)
+		switch {
 		case m.outcome.done:
 			return Verdict{Action: Ack}
+		case m.outcome.handBack:
+			return Verdict{Action: Redeliver}
 		case m.outcome.failure == nil:
 			callback.Sleep(ctx, m.outcome.pause)
 		default:
-			if verdict, settled := c.afterFailure(ctx, m, false); settled {
+			if verdict, settled := c.afterFailure(ctx, m, false, ignoreFailure); settled {
 				return verdict
 			}
 		}
 	}
 	if d.Last {
-		return c.afterLastChance(ctx, m)
+		return c.afterLastChance(ctx, m, ignoreFailure)
 	}
 	return Verdict{Action: Redeliver}
 }

@@ -14,6 +14,11 @@ type schedule[M any] struct {
 	ordered bool
 	lasts   map[string]*message[M] // of each line
 	ready   []*queue[M]            // one for each class so far, of which there are a few dozen at most
+
+	window window
+
+	suspects suspects[M]
+	gather   func() // is called when the suspects begin to gather
 }
 
 // A place is a message's part in a schedule.
@@ -31,6 +36,7 @@ type class struct {
 	limit   int  // of the batch's size, which shrinks in the search for a failing message
 	last    bool // a shutdown gives them more time
 	history history
+	suspect bool // see suspect.go
 }
 
 // A history keeps a message apart from others whose batches it would probably spoil.
@@ -41,6 +47,9 @@ const (
 	wasHeld
 	hasFailed
 )
+
+// hasLine reports whether a message that is added with this order would have another ahead of it.
+func (s *schedule[M]) hasLine(order string) bool { return s.lasts[order] != nil }
 
 // add puts a new message at the end of its line.
 func (s *schedule[M]) add(m *message[M]) {
@@ -55,7 +64,14 @@ func (s *schedule[M]) add(m *message[M]) {
 
 // wait has a message tried when its turn comes.
 func (s *schedule[M]) wait(m *message[M]) {
-	if m.waiting = true; m.ahead != nil {
+	m.waiting = true
+	if m.ahead != nil {
+		return
+	}
+	if m.class.suspect {
+		if isFirst := s.suspects.add(m); isFirst {
+			s.gather()
+		}
 		return
 	}
 	i := slices.IndexFunc(s.ready, func(q *queue[M]) bool { return q.class == m.class })
@@ -88,11 +104,14 @@ func (s *schedule[M]) remove(m *message[M]) {
 }
 
 func (s *schedule[M]) hasReady() bool {
-	return slices.ContainsFunc(s.ready, func(q *queue[M]) bool { return q.Len() > 0 })
+	return s.suspects.hasReady() || slices.ContainsFunc(s.ready, func(q *queue[M]) bool { return q.Len() > 0 })
 }
 
 // take returns the batch of the oldest message that is ready, in the order of arrival, or nil.
 func (s *schedule[M]) take() (batch []*message[M]) {
+	if s.suspects.hasReady() {
+		return []*message[M]{s.suspects.takeNext()}
+	}
 	var firsts *queue[M]
 	for _, q := range s.ready {
 		firsts = older(firsts, q)
@@ -100,8 +119,12 @@ func (s *schedule[M]) take() (batch []*message[M]) {
 	if firsts == nil {
 		return nil
 	}
+	limit := firsts.class.limit
+	if firsts.class.history != hasFailed && s.window.size > 0 {
+		limit = min(limit, s.window.size)
+	}
 	followers := &queue[M]{} // each is directly behind a message of the batch
-	for from := firsts; from != nil && len(batch) < firsts.class.limit; from = older(older(nil, firsts), followers) {
+	for from := firsts; from != nil && len(batch) < limit; from = older(older(nil, firsts), followers) {
 		m := heap.Pop(from).(*message[M])
 		m.waiting, m.follows, batch = false, from == followers, append(batch, m)
 		if next := m.behind; next != nil && next.waiting && next.class == m.class {
@@ -111,8 +134,13 @@ func (s *schedule[M]) take() (batch []*message[M]) {
 	return batch
 }
 
-// takeOne returns a message that is ready and of a wanted class, or nil.
+// takeOne returns a message of a wanted class that is first in its line and waiting, or nil.
 func (s *schedule[M]) takeOne(wanted func(class) bool) *message[M] {
+	for i, m := range slices.Backward(s.suspects.waiting) {
+		if wanted(m.class) {
+			return s.suspects.takeAt(i)
+		}
+	}
 	for _, q := range s.ready {
 		if q.Len() > 0 && wanted(q.class) {
 			m := heap.Pop(q).(*message[M])

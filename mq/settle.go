@@ -11,6 +11,9 @@ import (
 
 // passOn has a verdict sent. Those that come while the broker is busy share the next call. It needs s.mu.
 func (s *Stream[M]) passOn(m *message[M], verdict Verdict) {
+	if m.parked {
+		s.parked--
+	}
 	s.verdicts = append(s.verdicts, Settlement[M]{m.Message, verdict, m.index})
 	if !s.settling {
 		s.settling = true
@@ -33,10 +36,7 @@ func (s *Stream[M]) settle() {
 		s.mu.Lock()
 		s.settled += int64(len(verdicts))
 		s.unsettled.Add(-len(verdicts))
-		select {
-		case s.roomy <- struct{}{}:
-		default:
-		}
+		s.announceRoom()
 	}
 	s.settling = false
 	s.mu.Unlock()

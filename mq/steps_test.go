@@ -11,7 +11,6 @@ import (
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/deduptest"
-	"github.com/dedup/dedup/internal/call"
 	"github.com/dedup/dedup/mq"
 )
 
@@ -19,7 +18,6 @@ var errDeclined = dedup.Final("declined", io.EOF)
 
 // An inboxLike counts what it would have committed, under a Guard's claim.
 type inboxLike struct {
-	call.Transactional
 	guard   *dedup.Guard
 	commits *int
 }
@@ -34,13 +32,20 @@ func (in inboxLike) Once(ctx context.Context, key string, fn func(context.Contex
 	})
 }
 
-func TestAFinalErrorWithAGuardIsPlainDone(t *testing.T) {
+func (inboxLike) Check(opts ...dedup.CallOption) error {
+	if len(opts) > 0 {
+		return dedup.ErrInvalid
+	}
+	return nil
+}
+
+func TestAFinalErrorWithAGuardIsDone(t *testing.T) {
 	for _, err := range []error{errDeclined, mq.Permanent(errDeclined), dedup.Final("declined", mq.Permanent(io.EOF))} {
 		onLine(t, func(l *line) {
 			l.work = fails(err)
 			l.want(order, mq.Ack, 1)
 			l.want(order, mq.Ack, 0)
-			if _, err := l.g.Once(l.Context(), dedup.Key("mq", "billing", "orders", "7"), fails(io.EOF)); err != nil || len(l.dead) > 0 || !strings.Contains(l.log.String(), "code=declined") {
+			if _, err := l.g.Once(l.Context(), dedup.Key("mq", "billing", "orders", "7"), fails(io.ErrClosedPipe)); !errors.As(err, new(*dedup.FinalError)) || len(l.dead) > 0 || !strings.Contains(l.log.String(), "code=declined") {
 				t.Errorf("the record gives %v, with the dead letters %v and the log %s", err, l.dead, &l.log)
 			}
 		})

@@ -22,6 +22,11 @@ type Broker[M any] struct {
 	// Ordered makes messages run in the order in which they are added, as those of a log's
 	// partition must. Config.OrderBy loosens that to one order for each of its values.
 	Ordered bool
+
+	// Fail is told an error that the adapter should return, after a shutdown that it begins at once:
+	// an [ErrDeadLetterClosed] or an [ErrLastDelivery]. It must not wait, and calls may overlap.
+	// If it is nil, those are only logged.
+	Fail func(error)
 }
 
 // A Settlement is the verdict on one message.
@@ -51,6 +56,7 @@ type Stream[M any] struct {
 	mu             sync.Mutex
 	schedule       schedule[M]
 	added, settled int64
+	parked         int             // see park
 	recruiting     bool            // a worker is waiting for its turn
 	lastCtx        context.Context // for messages on their last delivery; nil until there is one
 	verdicts       []Settlement[M] // for the next call of Settle
@@ -67,10 +73,14 @@ func (c *Consumer[M]) Open(ctx context.Context, broker Broker[M]) *Stream[M] {
 	if broker.Settle == nil || broker.Heartbeat != nil && broker.HeartbeatInterval <= 0 {
 		panic("mq: a Broker needs Settle, and with a Heartbeat a positive HeartbeatInterval")
 	}
+	if broker.Fail == nil {
+		broker.Fail = ignoreFailure
+	}
 	s := &Stream[M]{consumer: c, broker: broker, roomy: make(chan struct{}, 1)}
 	s.ctx, s.stop = context.WithCancel(ctx)
 	s.open, s.end = context.WithCancel(context.WithoutCancel(ctx))
 	s.schedule = schedule[M]{ordered: broker.Ordered || c.config.OrderBy != nil, lasts: map[string]*message[M]{}}
+	s.schedule.gather = func() { s.goroutines.Go(s.awaitSuspects) }
 	if broker.Heartbeat != nil {
 		s.heartbeats.held = map[int64]M{}
 		ticks := time.NewTicker(broker.HeartbeatInterval)
@@ -84,7 +94,7 @@ func (c *Consumer[M]) Open(ctx context.Context, broker Broker[M]) *Stream[M] {
 func (s *Stream[M]) Room() int {
 	for s.ctx.Err() == nil {
 		s.mu.Lock()
-		room := s.consumer.config.Prefetch - int(s.added-s.settled)
+		room := s.consumer.config.Prefetch - int(s.added-s.settled) + s.parked
 		s.mu.Unlock()
 		if room > 0 {
 			return room
@@ -95,6 +105,26 @@ func (s *Stream[M]) Room() int {
 		}
 	}
 	return 0
+}
+
+func (s *Stream[M]) announceRoom() {
+	select {
+	case s.roomy <- struct{}{}:
+	default:
+	}
+}
+
+// mostParked bounds the messages beyond Prefetch where the broker has no bound of its own.
+const mostParked = 10_000
+
+// park frees the place in Prefetch of a message that would be waiting at the broker but for its limit of
+// deliveries. A few such messages would otherwise stop the consumer. It needs s.mu.
+func (s *Stream[M]) park(m *message[M]) {
+	if !m.parked && s.parked < mostParked {
+		m.parked = true
+		s.parked++
+		s.announceRoom()
+	}
 }
 
 // Add takes deliveries in the broker's order. It waits for no handler, and takes them also if there is no room.
@@ -114,9 +144,10 @@ func (s *Stream[M]) Add(deliveries ...Delivery[M]) {
 	for _, m := range messages {
 		if m.skipped {
 			s.passOn(m, Verdict{Action: Ack})
-		} else {
-			s.schedule.add(m)
+			continue
 		}
+		s.consumer.weighDeliveries(m, s.schedule.hasLine(m.order))
+		s.schedule.add(m)
 	}
 	s.advance()
 }

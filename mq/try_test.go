@@ -11,12 +11,12 @@ import (
 
 // An interrupted batcher calls a function between a batch's claim and its work, where no user's code runs.
 type interrupted struct {
-	batcher
+	BatchDeduper
 	meanwhile func()
 }
 
 func (b interrupted) OnceBatch(ctx context.Context, keys []string, fn func(context.Context, dedup.Batch) error, opts ...dedup.CallOption) (dedup.Batch, error) {
-	return b.batcher.OnceBatch(ctx, keys, func(ctx context.Context, batch dedup.Batch) error {
+	return b.BatchDeduper.OnceBatch(ctx, keys, func(ctx context.Context, batch dedup.Batch) error {
 		b.meanwhile()
 		return fn(ctx, batch)
 	}, opts...)

@@ -49,20 +49,31 @@ func (s *Stream[M]) tryNext() {
 		return
 	}
 	s.advance()
-	ctx := s.contextOf(batch[0].Last)
+	ctx, kind := s.contextOf(batch[0].Last), batch[0].class
 	func() {
 		s.mu.Unlock()
 		defer s.mu.Lock()
 		s.consumer.try(ctx, batch, s.schedule.ordered)
 	}()
 
+	if kind.suspect {
+		s.schedule.suspects.running = false
+	}
+	if kind.history != hasFailed {
+		s.schedule.window.adjust(progressOf(batch), s.consumer.config.MaxBatch)
+	}
 	var paused map[time.Duration][]*message[M]
 	for _, m := range batch {
 		switch o := m.outcome; {
 		case o.done:
 			s.finish(m, Verdict{Action: Ack})
+		case o.handBack:
+			s.finish(m, Verdict{Action: Redeliver})
 		case o.failure != nil:
-			s.aside(m, func() (Verdict, bool) { return s.consumer.afterFailure(ctx, m, s.schedule.ordered) })
+			if s.consumer.waitsInPlaceOfBroker(m, s.schedule.ordered) {
+				s.park(m)
+			}
+			s.aside(m, func() (Verdict, bool) { return s.consumer.afterFailure(ctx, m, s.schedule.ordered, s.broker.Fail) })
 		case o.pause <= 0:
 			s.schedule.wait(m)
 		case paused == nil:
@@ -83,6 +94,15 @@ func (s *Stream[M]) resumeAfter(ctx context.Context, pause time.Duration, messag
 	for _, m := range messages {
 		s.schedule.wait(m)
 	}
+	s.advance()
+}
+
+// awaitSuspects ends their gathering, early at a shutdown.
+func (s *Stream[M]) awaitSuspects() {
+	callback.Sleep(s.ctx, gatherTime)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.schedule.suspects.gathering = false
 	s.advance()
 }
 
@@ -116,7 +136,7 @@ func (s *Stream[M]) handBack() {
 		s.schedule.remove(m)
 		ctx := s.lastCtx
 		s.goroutines.Go(func() {
-			verdict := s.consumer.afterLastChance(ctx, m)
+			verdict := s.consumer.afterLastChance(ctx, m, s.broker.Fail)
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			s.passOn(m, verdict)

@@ -219,7 +219,7 @@ func TestByPositionTellsARecreatedTopicApart(t *testing.T) {
 		must(t, b.client.ProduceSync(t.Context(), &kgo.Record{Topic: topic, Value: []byte(body)}).FirstErr())
 		stop := brokertest.Background(t, func(ctx context.Context) error {
 			return dedupkafka.Consume(ctx, g, func(ctx context.Context, r *kgo.Record) error { return ran.Add(ctx, string(r.Value)) },
-				dedupkafka.Config{Name: "c", ID: dedupkafka.ByPosition}, member(b.addr, topic, body)...)
+				dedupkafka.Config{Name: "c", ID: dedupkafka.ByPositionAndContent}, member(b.addr, topic, body)...)
 		})
 		ran.Await(t, body)
 		stop()
@@ -237,7 +237,7 @@ func TestCommitsTheOwnOffsetOfARecordThatIsProducedAgain(t *testing.T) {
 	must(t, dedupkafka.Consume(ctx, g, func(_ context.Context, r *kgo.Record) error {
 		defer stop()
 		return b.client.ProduceSync(t.Context(), r).FirstErr()
-	}, dedupkafka.Config{Name: "c", ID: dedupkafka.ByPosition}, append(member(b.addr, topic, "c"), kgo.WithContext(ctx))...))
+	}, dedupkafka.Config{Name: "c", ID: dedupkafka.ByPositionAndContent}, append(member(b.addr, topic, "c"), kgo.WithContext(ctx))...))
 	if left := b.Backlog(t, topic, "c"); left != 1 {
 		t.Errorf("%d are left, want the copy", left)
 	}

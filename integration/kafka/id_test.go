@@ -30,9 +30,6 @@ func fetched(t *testing.T) (record kgo.Record, topicID [16]byte) {
 func TestIDsByPositionKeepTheirFormat(t *testing.T) {
 	r, topicID := fetched(t)
 	position := fmt.Sprintf("%x/0/0", topicID)
-	if got := dedupkafka.ByPosition(&r); got != position {
-		t.Errorf("ByPosition = %q, want %q", got, position)
-	}
 	// printf 0,1700000000000,3,keyvalue | sha256sum
 	if got, want := dedupkafka.ByPositionAndContent(&r), position+"/fb576516b2386a6768ea6c46efba31e8"; got != want {
 		t.Errorf("ByPositionAndContent = %q, want %q", got, want)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/dedup/dedup/internal/dispatch"
 )
@@ -32,12 +33,24 @@ func (c *Client) ClaimAll(ctx context.Context, keys []string, terms Terms) []Cla
 	if c.previous != nil {
 		return c.claimInBoth(ctx, keys, terms)
 	}
-	leases := make([]*Lease, len(keys))
-	for i, key := range keys {
-		leases[i] = c.newLease(key, terms)
+	claims, open := make([]Claim, len(keys)), make([]int, len(keys))
+	for i := range open {
+		open[i] = i
 	}
-	claims := c.claimAll(c.newAttempt(ctx, c.patience()), leases)
-	c.confirmAll(ctx, claims)
+	for a := c.newAttempt(ctx, c.patience()); len(open) > 0; a.terms.Asked = time.Now() {
+		leases := make([]*Lease, len(open))
+		for n, i := range open {
+			leases[n] = c.newLease(keys[i], terms)
+		}
+		for n, claim := range c.claimAll(a, leases) {
+			claims[open[n]] = claim
+		}
+		// A rival may have had the key of a win that came after its lease. Only another Create tells what stands now.
+		open = c.confirmAll(ctx, claims)
+		if ctx.Err() != nil || time.Now().After(a.terms.Deadline) {
+			break
+		}
+	}
 	return claims
 }
 
@@ -84,16 +97,18 @@ func createAll(a Attempt, bids []bid) (open []bid, err error) {
 }
 
 // confirmAll renews the wins if one has grown old, as while others were retried (invariant 5).
-// It gives up those that it cannot renew.
-func (c *Client) confirmAll(ctx context.Context, claims []Claim) {
+// It gives up those that it cannot renew, and returns the indexes of the ones that had expired.
+func (c *Client) confirmAll(ctx context.Context, claims []Claim) (expired []int) {
 	if !slices.ContainsFunc(claims, func(c Claim) bool { return c.Lease != nil && c.Lease.left() < leastUseful(c.Lease.terms.TTL) }) {
-		return
+		return nil
 	}
 	var wins []bid
+	var indexes []int
 	var leases []*Lease
 	for i, claim := range claims {
 		if claim.Lease != nil {
 			wins, leases = append(wins, bid{Claim: &claims[i], lease: claim.Lease}), append(leases, claim.Lease)
+			indexes = append(indexes, i)
 		}
 	}
 	ttl := leases[0].terms.TTL
@@ -104,8 +119,10 @@ func (c *Client) confirmAll(ctx context.Context, claims []Claim) {
 			wins[i].fail(ctx, ctx.Err())
 		case errors.Is(err, ErrLost):
 			wins[i].fail(ctx, Unavailable(errTooSlow))
+			expired = append(expired, indexes[i])
 		default:
 			wins[i].fail(ctx, Unavailable(err))
 		}
 	}
+	return expired
 }

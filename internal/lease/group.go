@@ -32,7 +32,7 @@ func KeepAll(ctx context.Context, leases []*Lease) (context.Context, *Group) {
 		ctx, g.previous = KeepAll(ctx, previousOf(leases))
 		g.keeper.previous = g.previous.keeper
 	}
-	g.keeper.caller = leaseContext{Context: ctx} // with no lease, since no one fence could stand for them all
+	g.keeper.caller = leaseContext{Context: ctx, keeper: g.keeper} // with no lease, since no one fence could stand for them all
 	work := g.keeper.begin()
 	g.keeper.check()
 	return work, g

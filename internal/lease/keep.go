@@ -48,14 +48,21 @@ type Keeper struct {
 // A leaseContext is a caller's context, with the lease added to its values.
 type leaseContext struct {
 	context.Context
-	lease *Lease
+	lease  *Lease // nil for a group
+	keeper *Keeper
 }
 
-type contextKey struct{}
+type (
+	contextKey struct{}
+	keeperKey  struct{}
+)
 
 func (c *leaseContext) Value(key any) any {
-	if key == (contextKey{}) {
+	switch key {
+	case contextKey{}:
 		return c.lease
+	case keeperKey{}:
+		return c.keeper
 	}
 	return c.Context.Value(key)
 }
@@ -66,6 +73,15 @@ func From(ctx context.Context) *Lease {
 	return l
 }
 
+// GivenUpAt returns when MaxRun ends the renewal for the innermost work that has ctx, if it ever does.
+func GivenUpAt(ctx context.Context) (at time.Time, ever bool) {
+	k, _ := ctx.Value(keeperKey{}).(*Keeper)
+	if k == nil || k.lease.terms.KeepsOverdue {
+		return time.Time{}, false
+	}
+	return k.lease.start.Add(k.lease.terms.MaxRun), true
+}
+
 // Keep starts a keeper, and returns the context for the work. The keeper runs until
 // it is stopped, or the lease is recorded or released.
 func (l *Lease) Keep(ctx context.Context) (context.Context, *Keeper) {
@@ -73,7 +89,7 @@ func (l *Lease) Keep(ctx context.Context) (context.Context, *Keeper) {
 	if l.previous != nil {
 		ctx, k.previous = l.previous.Keep(ctx)
 	}
-	k.caller = leaseContext{ctx, l}
+	k.caller = leaseContext{ctx, l, k}
 	work := k.begin()
 
 	l.mu.Lock()

@@ -16,7 +16,6 @@ import (
 	"fmt"
 	"net"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -26,6 +25,7 @@ import (
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/callback"
 )
 
 // Config configures [Consume] and [ConsumeBatch].
@@ -85,12 +85,20 @@ func adapted(config Config) Config {
 }
 
 func consume(ctx context.Context, consumer *mq.Consumer[*kgo.Record], opts []kgo.Opt) error {
+	ctx, failure := callback.UntilFailure(ctx)
+	defer failure.Stop()
+	err := stayInGroup(ctx, consumer, failure.Fail, opts)
+	return failure.Join("dedupkafka", err)
+}
+
+// stayInGroup joins again whenever a member has to leave, until ctx ends.
+func stayInGroup(ctx context.Context, consumer *mq.Consumer[*kgo.Record], fail func(error), opts []kgo.Opt) error {
 	var workers sync.WaitGroup
 	defer workers.Wait()
 	pause := minJoinPause
 	for first := true; ; first = false {
 		joined := time.Now()
-		m, err := join(ctx, consumer, &workers, opts)
+		m, err := join(ctx, consumer, &workers, fail, opts)
 		if err != nil {
 			return fmt.Errorf("%w: dedupkafka: %w", dedup.ErrInvalid, err)
 		}
@@ -122,15 +130,15 @@ func consume(ctx context.Context, consumer *mq.Consumer[*kgo.Record], opts []kgo
 }
 
 // join makes a member with a client of its own. It fails only for wrong options.
-func join(ctx context.Context, consumer *mq.Consumer[*kgo.Record], workers *sync.WaitGroup, opts []kgo.Opt) (*member, error) {
+func join(ctx context.Context, consumer *mq.Consumer[*kgo.Record], workers *sync.WaitGroup, fail func(error), opts []kgo.Opt) (*member, error) {
 	alive, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	m := &member{
-		consumer: consumer, log: consumer.Config().Logger, workers: workers, giveUp: giveUp, adjust: adjustmentIn(opts),
+		consumer: consumer, log: consumer.Config().Logger, workers: workers, fail: fail, giveUp: giveUp, adjust: adjustmentIn(opts),
 		partitions: map[place]*partition{}, fetchedTo: map[place]kgo.EpochOffset{}, roomy: make(chan struct{}, 1),
 	}
 	m.mu.Lock()
 	client, err := kgo.NewClient(slices.Concat(
-		[]kgo.Opt{kgo.ConsumerGroup(consumer.Config().Name), kgo.FetchMaxWait(fetchWait), kgo.AutoCommitInterval(time.Second)},
+		[]kgo.Opt{kgo.ConsumerGroup(consumer.Config().Name), kgo.FetchMaxWait(fetchWait), kgo.AutoCommitInterval(time.Second), kgo.AutoCommitCallback(m.noteCommit)},
 		// An aborted record would use up the id of the one that was committed.
 		[]kgo.Opt{kgo.FetchIsolationLevel(kgo.ReadCommitted())},
 		opts,
@@ -215,28 +223,4 @@ func (m *member) describe(ctx context.Context, topics []string) ([]kmsg.Metadata
 		return nil, err
 	}
 	return response.Topics, nil
-}
-
-// DeadLetterTo returns a Config.DeadLetter that produces to a topic. The copy has the
-// headers Dedup-Id, Dedup-Error and Dedup-Topic.
-func DeadLetterTo(producer *kgo.Client, topic string) func(context.Context, *kgo.Record, mq.Failure) error {
-	return func(ctx context.Context, r *kgo.Record, failure mq.Failure) error {
-		added := []kgo.RecordHeader{
-			{Key: mq.IDHeader, Value: []byte(failure.ID)},
-			{Key: mq.ErrorHeader, Value: []byte(failure.Summary())},
-			{Key: "Dedup-Topic", Value: []byte(r.Topic)},
-		}
-		kept := slices.DeleteFunc(slices.Clone(r.Headers), func(old kgo.RecordHeader) bool {
-			return slices.ContainsFunc(added, func(h kgo.RecordHeader) bool { return strings.EqualFold(h.Key, old.Key) })
-		})
-		// Once a record is sent, ProduceSync would outwait ctx.
-		produced := make(chan error, 1)
-		producer.Produce(ctx, &kgo.Record{Topic: topic, Key: r.Key, Value: r.Value, Headers: append(kept, added...)}, func(_ *kgo.Record, err error) { produced <- err })
-		select {
-		case err := <-produced:
-			return err
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
 }

@@ -24,7 +24,7 @@ func idOf(r *kgo.Record) string {
 
 type topicIDKey struct{}
 
-// noteTopicID puts the topic's id into each record's context, where [ByPosition] finds it.
+// noteTopicID puts the topic's id into each record's context, where [ByPositionAndContent] finds it.
 func noteTopicID(records []*kgo.Record, id [16]byte) {
 	shared := context.WithValue(context.Background(), topicIDKey{}, id)
 	for _, r := range records {
@@ -36,13 +36,13 @@ func noteTopicID(records []*kgo.Record, id [16]byte) {
 	}
 }
 
-// ByPosition is a Config.ID for records without an id. It stops redeliveries, but not
+// ByPositionAndContent is a Config.ID for records without an id. It stops redeliveries, but not
 // a record that was produced twice. The topic's id tells a recreated topic from the old
 // one, so it needs Kafka 3.1 or later: without that id, it returns none.
 //
-// A log that is truncated or restored gives its offsets to new records, which ByPosition
-// takes for the old ones, so they never run. Prefer [ByPositionAndContent].
-func ByPosition(r *kgo.Record) string {
+// A log that is truncated or restored gives its offsets to new records. Their leader epochs,
+// timestamps, keys and values tell them from the old ones.
+func ByPositionAndContent(r *kgo.Record) string {
 	if r.Context == nil {
 		return ""
 	}
@@ -50,21 +50,10 @@ func ByPosition(r *kgo.Record) string {
 	if topicID == [16]byte{} {
 		return ""
 	}
-	return fmt.Sprintf("%x/%d/%d", topicID, r.Partition, r.Offset)
-}
-
-// ByPositionAndContent is like [ByPosition], but also tells a new record from an old one
-// that had its offset, by their leader epochs, timestamps, keys and values. Its ids differ
-// from ByPosition's, so after a switch, a record that is read again runs again.
-func ByPositionAndContent(r *kgo.Record) string {
-	position := ByPosition(r)
-	if position == "" {
-		return ""
-	}
 	// This is part of the stored format. Headers are left out, since a client's hooks may change them.
 	hash := sha256.New()
 	_, _ = fmt.Fprintf(hash, "%d,%d,%d,", r.LeaderEpoch, r.Timestamp.UnixMilli(), len(r.Key))
 	hash.Write(r.Key)
 	hash.Write(r.Value)
-	return fmt.Sprintf("%s/%x", position, hash.Sum(nil)[:16])
+	return fmt.Sprintf("%x/%d/%d/%x", topicID, r.Partition, r.Offset, hash.Sum(nil)[:16])
 }

@@ -1,12 +1,17 @@
 package dedupkafka
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/dedup/dedup/mq"
 )
@@ -17,10 +22,13 @@ type member struct {
 	consumer *mq.Consumer[*kgo.Record]
 	log      *slog.Logger
 	workers  *sync.WaitGroup
+	fail     func(error)        // ends the consumer
 	giveUp   context.CancelFunc // ends all that the client does
 	adjust   adjustment         // the user's own, or nil
 	asked    time.Time          // when the poll loop last asked whether a topic was deleted
 	roomy    chan struct{}      // wakes the poll loop when a backlog has room again
+
+	refusedCommit atomic.Pointer[string] // why the latest automatic commit has failed, if it has
 
 	mu         sync.Mutex // also orders pauses, resumptions and marks against a revocation
 	client     *kgo.Client
@@ -115,4 +123,32 @@ func (m *member) commit(ctx context.Context, client *kgo.Client) {
 	if err := client.CommitMarkedOffsets(ctx); err != nil {
 		m.log.WarnContext(ctx, "dedup: offsets were not committed, and their records will come again", "error", err)
 	}
+}
+
+// noteCommit logs an automatic commit that has failed, which the client tells only its own logger.
+// Those come each second, so a cause is logged again only after a success or another cause.
+func (m *member) noteCommit(client *kgo.Client, _ *kmsg.OffsetCommitRequest, response *kmsg.OffsetCommitResponse, err error) {
+	if errors.Is(err, context.Canceled) {
+		return // a later commit has taken its place
+	}
+	if err == nil {
+		err = refusalIn(response)
+	}
+	if err == nil {
+		m.refusedCommit.Store(nil)
+		return
+	}
+	cause := err.Error()
+	if earlier := m.refusedCommit.Swap(&cause); earlier == nil || *earlier != cause {
+		m.log.WarnContext(client.Context(), "dedup: offsets were not committed, so the lag grows until they are", "error", err)
+	}
+}
+
+func refusalIn(response *kmsg.OffsetCommitResponse) (err error) {
+	for _, topic := range response.Topics {
+		for _, partition := range topic.Partitions {
+			err = cmp.Or(err, kerr.ErrorForCode(partition.ErrorCode))
+		}
+	}
+	return err
 }

@@ -79,7 +79,7 @@ func wake(waiter chan<- struct{}) {
 
 func (m *member) work(ctx context.Context, p *partition) {
 	defer p.stop()
-	stream := m.consumer.Open(ctx, mq.Broker[*kgo.Record]{Ordered: true, Settle: func(settlements []mq.Settlement[*kgo.Record]) error {
+	stream := m.consumer.Open(ctx, mq.Broker[*kgo.Record]{Ordered: true, Fail: m.fail, Settle: func(settlements []mq.Settlement[*kgo.Record]) error {
 		m.mark(p, settlements)
 		return nil
 	}})

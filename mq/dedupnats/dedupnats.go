@@ -12,11 +12,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/callback"
 )
 
 // Config configures [Consume] and [ConsumeBatch].
@@ -29,6 +29,9 @@ type Config = mq.Config[jetstream.Msg]
 // When ctx ends, Consume lets running handlers finish and returns nil. Meanwhile it waits up to
 // 5 s for its open pull, and settles any messages that this brings. It outlasts a reconnect, and
 // fails if the consumer is deleted or the connection closed. It reads the consumer's settings once, at the start.
+//
+// With no Config.DeadLetter, a message on its last delivery is held and tried in place. If Consume must stop
+// before that one is done, it returns an [mq.ErrLastDelivery].
 //
 // A stop or a crash uses up a delivery of each message that is held. So unless config.Prefetch is
 // set, a consumer with a MaxDeliver and no OrderBy holds one message, or one full batch, for each handler.
@@ -67,17 +70,20 @@ func consume(ctx context.Context, from jetstream.Consumer, config Config, newCon
 		}
 	}
 
+	ctx, failure := callback.UntilFailure(ctx)
+	defer failure.Stop()
 	stream := consumer.Open(ctx, mq.Broker[jetstream.Msg]{
 		Settle:    func(settlements []mq.Settlement[jetstream.Msg]) error { return settle(ctx, settlements) },
+		Fail:      failure.Fail,
 		Heartbeat: heartbeat,
 		// BackOff overrides AckWait.
 		HeartbeatInterval: max(slices.Min(append([]time.Duration{info.Config.AckWait}, info.Config.BackOff...))/4, time.Millisecond),
 	})
-	defer stream.Close()
-	if err := puller.fill(ctx, stream); err != nil {
-		return fmt.Errorf("dedupnats: %w", err)
+	if err = puller.fill(ctx, stream); err != nil {
+		err = fmt.Errorf("dedupnats: %w", err)
 	}
-	return nil
+	stream.Close()
+	return failure.Join("dedupnats", err)
 }
 
 func idOf(msg jetstream.Msg) string {
@@ -105,23 +111,4 @@ func ByPosition(msg jetstream.Msg) string {
 		return ""
 	}
 	return fmt.Sprintf("%d@%d", meta.Sequence.Stream, meta.Timestamp.UnixNano())
-}
-
-// DeadLetterTo returns a Config.DeadLetter that publishes to a subject of some stream,
-// which the consumer must not read. The copy has the headers Dedup-Id, Dedup-Error and
-// Dedup-Subject. It has no Nats-Msg-Id, by which a stream would drop it or its redrive.
-func DeadLetterTo(js jetstream.Publisher, subject string) func(context.Context, jetstream.Msg, mq.Failure) error {
-	return func(ctx context.Context, msg jetstream.Msg, failure mq.Failure) error {
-		letter := &nats.Msg{Subject: subject, Data: msg.Data(), Header: nats.Header{}}
-		for name, values := range msg.Headers() {
-			if !strings.HasPrefix(strings.ToLower(name), "nats-") { // those are orders to the stream
-				letter.Header[name] = values
-			}
-		}
-		letter.Header.Set(mq.IDHeader, failure.ID)
-		letter.Header.Set(mq.ErrorHeader, failure.Summary())
-		letter.Header.Set("Dedup-Subject", msg.Subject())
-		_, err := js.PublishMsg(ctx, letter)
-		return err
-	}
 }

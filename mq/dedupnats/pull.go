@@ -134,7 +134,8 @@ func (p *puller) add(stream *mq.Stream[jetstream.Msg], arrived []jetstream.Msg) 
 			continue
 		}
 		d := mq.Delivery[jetstream.Msg]{Message: msg, Source: meta.Stream, ID: idOf(msg), Attempt: int(meta.NumDelivered)}
-		d.Last = p.config.MaxDeliver > 0 && d.Attempt >= p.config.MaxDeliver
+		d.Limit = max(p.config.MaxDeliver, 0)
+		d.Last = d.Limit > 0 && d.Attempt >= d.Limit
 		p.size.see(msg, meta)
 		p.probe.see(d, meta.NumPending)
 		deliveries = append(deliveries, d)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"sync"
 
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -15,6 +14,8 @@ import (
 // DeadLetterTo returns a Config.DeadLetter that publishes to a queue, and fails unless that
 // has taken the message. The copy is persistent, does not expire, and has the same
 // MessageId and the headers Dedup-Error, Dedup-Exchange and Dedup-Routing-Key.
+// Its body is always whole. If its headers would not fit into a frame, it gives up ours, and then the largest.
+// Once conn has closed, it returns an [mq.ErrDeadLetterClosed].
 //
 // Give it a connection of its own. In a memory or disk alarm the server stops reading from a
 // connection that publishes, so a consumer that shared it could acknowledge nothing.
@@ -30,28 +31,18 @@ func DeadLetterTo(conn *amqp.Connection, queue string) func(context.Context, amq
 		entry, underWay := letters.LoadOrStore(to, make(chan error, 1))
 		result := entry.(chan error)
 		if !underWay {
-			go to.send(ctx, letterOf(message, failure), result) // the client heeds no context while the server blocks it
+			go to.send(ctx, letterOf(message, failure, conn.Config.FrameSize), result) // the client heeds no context while the server blocks it
 		}
 		select {
 		case err := <-result:
 			letters.Delete(to)
+			if err != nil && conn.IsClosed() && !conn.IsRecoveryEnabled() {
+				return fmt.Errorf("%w: %w", mq.ErrDeadLetterClosed, err)
+			}
 			return err
 		case <-ctx.Done():
 			return fmt.Errorf("deduprabbit: the server has not confirmed the dead letter; is it in a memory or disk alarm? %w", ctx.Err())
 		}
-	}
-}
-
-func letterOf(m amqp.Delivery, failure mq.Failure) amqp.Publishing {
-	headers := amqp.Table{}
-	maps.Copy(headers, m.Headers)
-	maps.Copy(headers, amqp.Table{mq.ErrorHeader: failure.Summary(), "Dedup-Exchange": m.Exchange, "Dedup-Routing-Key": m.RoutingKey})
-	delete(headers, "CC")          // it would route the copy to other queues too
-	delete(headers, returnsHeader) // it belongs to the queue that the message is leaving
-	return amqp.Publishing{
-		Headers: headers, Body: m.Body, DeliveryMode: amqp.Persistent, MessageId: m.MessageId,
-		ContentType: m.ContentType, ContentEncoding: m.ContentEncoding, Priority: m.Priority,
-		CorrelationId: m.CorrelationId, ReplyTo: m.ReplyTo, Timestamp: m.Timestamp, Type: m.Type, AppId: m.AppId,
 	}
 }
 

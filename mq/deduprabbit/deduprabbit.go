@@ -5,9 +5,9 @@
 // it uses up none of a quorum queue's delivery limit.
 //
 // A crash does use up one delivery of each held message, and before RabbitMQ 4.3 so does
-// a clean stop. A client cannot read the limit, so [Consume] guards only RabbitMQ 4's
-// default of 20, and cannot act in a crash. Give a quorum queue a dead-letter exchange, above all
-// with OrderBy or batches, which hold many messages that have not begun.
+// a clean stop. So messages that have come back twice run one at a time, and one that has come back
+// 19 times becomes a dead letter. A client cannot read the limit, so that fits RabbitMQ 4's default
+// of 20. Give a quorum queue with a lower limit a dead-letter exchange.
 package deduprabbit
 
 import (
@@ -19,6 +19,7 @@ import (
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/callback"
 )
 
 // Config configures [Consume] and [ConsumeBatch].
@@ -55,8 +56,8 @@ func ConsumeBatch(ctx context.Context, deduper mq.Deduper, conn *amqp.Connection
 }
 
 func consume(ctx context.Context, deduper mq.Deduper, conn *amqp.Connection, queue string, config Config, newConsumer func(Config) (*mq.Consumer[amqp.Delivery], error)) error {
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
+	ctx, failure := callback.UntilFailure(ctx)
+	defer failure.Stop()
 	config.DeadLetter = notingFailures(ctx, config.DeadLetter)
 	consumer, err := newConsumer(config)
 	if err != nil {
@@ -72,6 +73,7 @@ func consume(ctx context.Context, deduper mq.Deduper, conn *amqp.Connection, que
 		// A recovered channel counts its deliveries from 1 again, so a late ack would hit another message.
 		return fmt.Errorf("%w: deduprabbit needs a connection without Config.Recovery, which can acknowledge the wrong message", dedup.ErrInvalid)
 	}
-	s := &subscription{conn: conn, queue: queue, deduper: deduper, consumer: consumer, log: consumer.Config().Logger.With("source", queue)}
-	return s.run(ctx, stop)
+	s := &subscription{conn: conn, queue: queue, deduper: deduper, consumer: consumer, fail: failure.Fail, log: consumer.Config().Logger.With("source", queue)}
+	err = s.run(ctx, failure.Stop)
+	return failure.Join("deduprabbit", err)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
@@ -32,6 +33,22 @@ var (
 	errNoDeadLetter = errors.New("there is no DeadLetter")
 	errJustFailed   = errors.New("DeadLetter has just failed")
 )
+
+// deliveriesOf returns the Count and the Limit of an [mq.Delivery]. Only a quorum queue counts
+// beyond the first. One that has gone past the default limit has another, which is taken for none.
+func deliveriesOf(message amqp.Delivery) (count, limit int) {
+	returns, isCounted := message.Headers[returnsHeader].(int64)
+	switch {
+	case !message.Redelivered: // the header is the producer's then
+		return 1, 0
+	case !isCounted || returns < 0:
+		return 0, 0
+	case returns > defaultDeliveryLimit:
+		return int(min(returns, math.MaxInt32-1)) + 1, 0
+	default:
+		return int(returns) + 1, defaultDeliveryLimit + 1
+	}
+}
 
 // returnsCount reports whether to hand a message back on this channel brings it nearer to a default limit.
 func (s *subscription) returnsCount(channel *amqp.Channel) bool {

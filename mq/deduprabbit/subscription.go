@@ -33,6 +33,7 @@ type subscription struct {
 	queue    string
 	deduper  mq.Deduper
 	consumer *mq.Consumer[amqp.Delivery]
+	fail     func(error) // stops it, and has Consume return the error
 	log      *slog.Logger
 
 	// working is locked for reading for each message that the user's code may yet work on. To lock
@@ -100,7 +101,7 @@ func (s *subscription) serve(ctx context.Context, stop context.CancelFunc) error
 		// This ends deliveries. If it fails, so has the channel.
 		_ = channel.Cancel(consumerTag, false)
 	})
-	stream := s.consumer.Open(ctx, mq.Broker[amqp.Delivery]{Settle: func(settlements []mq.Settlement[amqp.Delivery]) error {
+	stream := s.consumer.Open(ctx, mq.Broker[amqp.Delivery]{Fail: s.fail, Settle: func(settlements []mq.Settlement[amqp.Delivery]) error {
 		// An ack can hang, and must not keep later messages from giving up their locks.
 		pending.Go(func() { s.settle(ctx, channel, settlements) })
 		return nil
@@ -108,7 +109,8 @@ func (s *subscription) serve(ctx context.Context, stop context.CancelFunc) error
 	for message := range deliveries {
 		if s.working.TryRLock() {
 			message.Acknowledger = &settlement{channel: channel, tag: message.DeliveryTag}
-			stream.Add(mq.Delivery[amqp.Delivery]{Message: message, Source: s.queue, ID: message.MessageId})
+			count, limit := deliveriesOf(message)
+			stream.Add(mq.Delivery[amqp.Delivery]{Message: message, Source: s.queue, ID: message.MessageId, Count: count, Limit: limit})
 		} else if s.atRisk(channel, message) {
 			s.endangered.Store(true) // it came too late for a rescue
 		}
@@ -131,7 +133,7 @@ func (s *subscription) serve(ctx context.Context, stop context.CancelFunc) error
 }
 
 // settle gives up the read lock of s.working that each message has, and acknowledges those that are finished.
-// Others come only at a stop, where serve hands them back.
+// It hands back the others, unless a stop has come, where serve does that for all.
 func (s *subscription) settle(ctx context.Context, channel *amqp.Channel, settlements []mq.Settlement[amqp.Delivery]) {
 	finished := make([]bool, len(settlements))
 	var rescues sync.WaitGroup
@@ -150,6 +152,8 @@ func (s *subscription) settle(ctx context.Context, channel *amqp.Channel, settle
 	for i, settled := range settlements {
 		if finished[i] {
 			err = cmp.Or(err, settled.Message.Ack(false))
+		} else if ctx.Err() == nil {
+			err = cmp.Or(err, settled.Message.Reject(true))
 		}
 	}
 	if err != nil {

@@ -2,6 +2,7 @@ package dedupredis
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -28,6 +29,9 @@ func DeadLetterTo(client redis.UniversalClient, stream string) func(context.Cont
 		from, _ := ctx.Value(originKey{}).(origin)
 		letter := &redis.XAddArgs{Stream: stream, Values: letterOf(entry, failure, from)}
 		_, err := await(ctx, func(ctx context.Context) (string, error) { return client.XAdd(ctx, letter).Result() })
+		if errors.Is(err, redis.ErrClosed) {
+			err = fmt.Errorf("%w: %w", mq.ErrDeadLetterClosed, err)
+		}
 		if err != nil {
 			return fmt.Errorf("dedupredis: adding a dead letter to %q: %w", stream, err)
 		}

@@ -53,7 +53,11 @@ func (f *fetcher) readNew(room int) error {
 	}
 	// The server copies a whole reply before it serves anyone else, which for all of Prefetch could take seconds.
 	entries, err := f.read(min(room, max(f.config.MaxBatch, pageSize)), block)
-	f.add(entries)
+	firsts := make([]delivered, len(entries))
+	for i, entry := range entries {
+		firsts[i] = delivered{entry, 1}
+	}
+	f.add(firsts)
 	return err
 }
 
@@ -120,11 +124,11 @@ func (f *fetcher) take(room int) (int, error) {
 	return len(found.taken), err
 }
 
-func (f *fetcher) add(entries []redis.XMessage) {
+func (f *fetcher) add(entries []delivered) {
 	deliveries := make([]mq.Delivery[redis.XMessage], 0, len(entries))
 	for _, entry := range entries {
 		if f.held.add(entry.ID) { // after a failover or an XGROUP SETID, a read can bring an id that we hold
-			deliveries = append(deliveries, mq.Delivery[redis.XMessage]{Message: entry, Source: f.stream, ID: idOf(entry)})
+			deliveries = append(deliveries, mq.Delivery[redis.XMessage]{Message: entry.XMessage, Source: f.stream, ID: idOf(entry.XMessage), Count: entry.count})
 		}
 	}
 	if len(deliveries) > 0 {

@@ -122,7 +122,13 @@ func (m *member) removeDead() (refusal string, err error) {
 type visit struct {
 	rest    []string // the ids that it has not come to
 	trimmed []string
-	taken   []redis.XMessage
+	taken   []delivered
+}
+
+// A delivered is an entry with the group's count of its deliveries.
+type delivered struct {
+	redis.XMessage
+	count int
 }
 
 // visitSome runs a script that takes ids once. It brings up to room entries.
@@ -158,13 +164,13 @@ func (m *member) run(script *redis.Script, timeout time.Duration, args ...any) (
 	})
 }
 
-func entryOf(reply []any) redis.XMessage {
+func entryOf(reply []any) delivered {
 	fields := stringsOf(reply[1])
 	entry := redis.XMessage{ID: reply[0].(string), Values: make(map[string]any, len(fields)/2)}
 	for i := 0; i < len(fields); i += 2 {
 		entry.Values[fields[i]] = fields[i+1]
 	}
-	return entry
+	return delivered{entry, int(reply[2].(int64))}
 }
 
 func stringsOf(reply any) []string {

@@ -13,6 +13,12 @@ const prelude = `
 local stream, group, me, deadAfter = KEYS[1], ARGV[1], ARGV[2], tonumber(ARGV[3])
 local probe = redis.pcall('XPENDING', stream, group, 'IDLE', 0, '-', '+', 1)
 
+-- A replica that has not yet synced has no data, so its word on the group or an entry means nothing. It refuses this write.
+if probe.err then
+	local write = redis.pcall('XACK', stream, group, '0-0')
+	if type(write) == 'table' then probe = write end
+end
+
 -- pending returns the entry's owner, idle time and count of deliveries, or nothing if it is not pending.
 local function pending(id)
 	local row = redis.call('XPENDING', stream, group, id, id, 1)[1]
@@ -90,7 +96,7 @@ local visited = eachID(function(id)
 	local fields = fieldsOf(id)
 	if fields then
 		redis.call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', deliveries + 1, 'JUSTID')
-		taken[#taken + 1] = {id, fields}
+		taken[#taken + 1] = {id, fields, deliveries + 1}
 	elseif owner == me or not isAlive(owner) then
 		-- A trimmed entry can have no heartbeat, so it looks idle also while its owner is handling it.
 		trimmed[#trimmed + 1] = id

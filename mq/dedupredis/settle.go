@@ -42,9 +42,12 @@ func (s *subscription) ack(ids ...string) error {
 	return s.xack(slices.DeleteFunc(slices.Clone(ids), s.held.wasAddedAgain))
 }
 
-// handBack happens only at shutdown, since failures are retried in place. The entries stay in
+// handBack is for a shutdown, or a handler that hangs. At a shutdown the entries stay in
 // s.held, which keeps a sweep that is still under way from taking them again.
 func (s *subscription) handBack(entries map[string]redis.XMessage) error {
+	if s.running.Err() == nil {
+		defer s.held.remove(slices.Collect(maps.Keys(entries))...)
+	}
 	trimmed, err := s.visitAll(handBackScript, slices.Collect(maps.Keys(entries)))
 	lastCopies := make([]redis.XMessage, len(trimmed))
 	for i, id := range trimmed {

@@ -50,7 +50,7 @@ func subscribe(ctx context.Context, consumer *mq.Consumer[redis.XMessage], clien
 
 	f := &fetcher{subscription: s, trimmed: make(chan string, trimmedQueue)}
 	f.into = consumer.Open(ctx, mq.Broker[redis.XMessage]{
-		Settle: s.settle, Heartbeat: s.heartbeat, HeartbeatInterval: settings.takeOverAfter / 4,
+		Settle: s.settle, Fail: s.fail, Heartbeat: s.heartbeat, HeartbeatInterval: settings.takeOverAfter / 4,
 	})
 	var chores sync.WaitGroup
 	chores.Go(func() { s.reportTrimmed(ctx, f.trimmed) })

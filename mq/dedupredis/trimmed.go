@@ -35,6 +35,9 @@ func (s *subscription) reportTrimmed(ctx context.Context, ids <-chan string) {
 				pause = s.config.Backoff
 				continue
 			}
+			if errors.Is(err, mq.ErrDeadLetterClosed) {
+				s.fail(err)
+			}
 			s.log.ErrorContext(ctx, "dedup: a trimmed entry stays pending, and will be reported again", "entry", id, "error", err)
 			callback.Sleep(ctx, pause)
 			pause += min(pause, s.config.MaxBackoff-pause)

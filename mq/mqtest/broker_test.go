@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/callback"
 )
 
 // This file has a broker in memory, and an adapter for it that can be given a flaw.
@@ -117,7 +118,14 @@ func (b *broker) consume(ctx context.Context, consumer *mq.Consumer[delivery]) e
 			return nil
 		}
 	}
+	ctx, failure := callback.UntilFailure(ctx)
+	defer failure.Stop()
+	fail := failure.Fail
+	if b.flaw == "has no Fail" {
+		fail = nil
+	}
 	stream := consumer.Open(ctx, mq.Broker[delivery]{
+		Fail:              fail,
 		Ordered:           b.isLog && b.flaw != "forgets Ordered",
 		HeartbeatInterval: ackWait / 4,
 		Heartbeat: func(held []delivery) error {
@@ -163,7 +171,7 @@ func (b *broker) consume(ctx context.Context, consumer *mq.Consumer[delivery]) e
 	case "hangs at shutdown":
 		time.Sleep(2 * patience)
 	}
-	return nil
+	return failure.Join("adapter", nil)
 }
 
 func (b *broker) describe(d delivery, source string) mq.Delivery[delivery] {

@@ -88,6 +88,52 @@ func (r *rig[M]) checkNoDeadLetters() {
 	r.finish(r.start(), "hopeless")
 }
 
+// checkClosedDeadLetters shows that a consumer whose DeadLetter can never work again says so, and keeps the message.
+func (r *rig[M]) checkClosedDeadLetters() {
+	r.config.DeadLetter = func(context.Context, M, mq.Failure) error { return mq.ErrDeadLetterClosed }
+	r.work = func(context.Context, string) error { return mq.Permanent(errBroken) }
+	r.publish("hopeless")
+	ctx, cancel := context.WithTimeout(r.Context(), patience)
+	defer cancel()
+	if err := r.consumption()(ctx); !errors.Is(err, mq.ErrDeadLetterClosed) || ctx.Err() != nil {
+		r.Fatalf("the adapter must stop with the error that its Broker's Fail is told, and returned: %v", err)
+	}
+	r.awaitBacklog(1, "a message that has failed must not be acknowledged")
+}
+
+// checkBadRun has more bad messages in a row than Prefetch holds. With a pause after each, they would outlast the check.
+func (r *rig[M]) checkBadRun() {
+	bodies := numbered(300)
+	bad, good := bodies[:290], bodies[290:]
+	r.config.Backoff, r.config.MaxBackoff, r.config.Prefetch = time.Minute, time.Minute, 100
+	r.work = func(_ context.Context, body string) error {
+		if slices.Contains(bad, body) {
+			return mq.Permanent(errBroken)
+		}
+		return nil
+	}
+	r.publish(bodies...)
+	var c consumer
+	if r.batches {
+		c = r.startBatches(r.failAsAWhole)
+	} else {
+		c = r.start()
+	}
+	r.awaitAll(&r.dead, "a dead letter", bad...)
+	r.finish(c, good...)
+	r.wantOnce(&r.dead, "made a dead letter", bad...)
+}
+
+// failAsAWhole has no effect unless the work succeeds for every message.
+func (r *rig[M]) failAsAWhole(ctx context.Context, batch []M) error {
+	for _, m := range batch {
+		if err := r.work(ctx, r.adapter.Body(m)); err != nil {
+			return err
+		}
+	}
+	return r.handleEach(ctx, batch)
+}
+
 // checkPoison has one message fail each batch that it is in, with an error that does not name it.
 func (r *rig[M]) checkPoison() {
 	bodies := numbered(500)

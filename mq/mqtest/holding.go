@@ -29,6 +29,22 @@ func (r *rig[M]) checkSlowHandler() {
 	r.finish(c, bodies...)
 }
 
+// checkHang shows that a handler which hangs beyond MaxRun keeps neither its message nor its place.
+func (r *rig[M]) checkHang() {
+	var hasHung atomic.Bool
+	pass, _ := r.newGate()
+	r.config.Concurrency, r.config.Options = 1, []dedup.CallOption{dedup.MaxRun(3 * time.Second), dedup.Lease(3 * time.Second)}
+	r.work = func(context.Context, string) error {
+		if hasHung.Swap(true) {
+			return nil
+		}
+		pass()
+		return errBroken
+	}
+	r.publish("hanging")
+	r.finish(r.start(), "hanging")
+}
+
 // An outage is a Deduper whose store is down until it is over.
 type outage struct {
 	mq.Deduper

@@ -16,7 +16,7 @@ import (
 
 // Config describes an adapter for messages of type M.
 type Config[M any] struct {
-	// NewQueue makes an empty queue for one check. The checks run side by side, on about 30 queues.
+	// NewQueue makes an empty queue for one check. The checks run side by side, on about 35 queues.
 	NewQueue func(t *testing.T) Queue[M]
 
 	// Body returns what was published as the message's Body.
@@ -91,6 +91,9 @@ func checks[M any]() (all []check[M]) {
 		{subject: "retries", test: (*rig[M]).checkRetries},
 		{subject: "dead_letters", test: (*rig[M]).checkDeadLetters},
 		{subject: "no_dead_letters", test: (*rig[M]).checkNoDeadLetters},
+		{subject: "closed_dead_letters", test: (*rig[M]).checkClosedDeadLetters},
+		{subject: "bad_run", test: (*rig[M]).checkBadRun},
+		{subject: "hang", test: (*rig[M]).checkHang},
 		{subject: "slow_handler", test: (*rig[M]).checkSlowHandler},
 		{subject: "outage", test: (*rig[M]).checkOutage},
 		{subject: "prefetch", test: (*rig[M]).checkPrefetch},

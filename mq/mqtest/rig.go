@@ -122,12 +122,15 @@ type consumer struct {
 }
 
 // start starts a consumer, which runs until it is stopped or the check ends.
-func (r *rig[M]) start() consumer {
-	if r.batches {
-		return r.startBatches(r.handleEach)
-	}
+func (r *rig[M]) start() consumer { return r.background(r.consumption()) }
+
+// consumption returns a call of the adapter, with the rig's settings as they are now.
+func (r *rig[M]) consumption() func(context.Context) error {
 	queue, deduper, config := r.queue, r.deduper, r.config
-	return r.background(func(ctx context.Context) error { return queue.Consume(ctx, deduper, r.handle, config) })
+	if r.batches {
+		return func(ctx context.Context) error { return queue.ConsumeBatch(ctx, deduper, r.handleEach, config) }
+	}
+	return func(ctx context.Context) error { return queue.Consume(ctx, deduper, r.handle, config) }
 }
 
 func (r *rig[M]) startBatches(handle func(context.Context, []M) error) consumer {

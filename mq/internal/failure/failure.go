@@ -40,6 +40,20 @@ func (e *Partial) Error() string {
 	return fmt.Sprintf("mq: %d of a batch failed, first the one at index %d: %v", len(e.Failed), first, e.Failed[first])
 }
 
+// AfterAcks is the error of a batch handler that has acknowledged some messages, and then failed without naming any.
+type AfterAcks struct {
+	Err   error
+	Acked []int // their indexes, in ascending order
+}
+
+func (e *AfterAcks) Error() string { return e.Err.Error() }
+
+// Unwrap returns Err.
+func (e *AfterAcks) Unwrap() error { return e.Err }
+
+// NamesMessages reports whether err says which messages of a batch have failed.
+func NamesMessages(err error) bool { return partialIn(err) != nil }
+
 // Sort takes the error of a handler that was given count messages. It returns the errors
 // of those that are to blame, or else, if that is not known, the error of the whole batch.
 func Sort(err error, count int) (named map[int]error, whole error) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/callback"
 	"github.com/dedup/dedup/mq/internal/failure"
 )
 
@@ -47,8 +48,32 @@ func (i *Intent) Result(err error) error {
 	return err
 }
 
-// Results adds the intent for each message of a batch to what its handler returned.
-func Results(err error, intents []Intent) error {
+func (i *Intent) isAck() bool {
+	meaning := i.first.Load()
+	return meaning != nil && *meaning == nil
+}
+
+// RunBatch runs a batch's handler, and adds the intent for each message to what that returns. Its
+// acks count also if it panics, but not against an error that names the message.
+func RunBatch(intents []Intent, handle func() error) error {
+	err := callback.Recovered(handle)
+	result := results(err, intents)
+	if err == nil || failure.NamesMessages(err) {
+		return result
+	}
+	var acked []int
+	for i := range intents {
+		if intents[i].isAck() {
+			acked = append(acked, i)
+		}
+	}
+	if len(acked) == 0 {
+		return result
+	}
+	return &failure.AfterAcks{Err: result, Acked: acked}
+}
+
+func results(err error, intents []Intent) error {
 	named, whole := failure.Sort(err, len(intents))
 	if whole != nil {
 		return withLongestDelay(whole, intents)

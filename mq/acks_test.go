@@ -1,0 +1,86 @@
+package mq_test
+
+import (
+	"context"
+	"io"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/intent"
+)
+
+// acking runs handle as an adapter does, with a function that acknowledges a message.
+func acking(handle func(batch []string, ack func(int)) error) func(context.Context, []string) error {
+	return func(_ context.Context, batch []string) error {
+		intents := make([]intent.Intent, len(batch))
+		return intent.RunBatch(intents, func() error { return handle(batch, func(i int) { _ = intents[i].Accept() }) })
+	}
+}
+
+func TestWhatAFailedBatchHasAcknowledgedIsDone(t *testing.T) {
+	for name, fail := range map[string]func() error{"an error": func() error { return io.EOF }, "a panic": func() error { panic("oops") }} {
+		for _, ordered := range []bool{false, true} {
+			t.Run(name, func(t *testing.T) {
+				inFlow(t, func(f *flow) {
+					mails := 0
+					f.config.Concurrency, f.config.MaxAttempts, f.broker.Ordered = 1, 2, ordered
+					f.openBatches(acking(func(batch []string, ack func(int)) error {
+						for i, m := range batch {
+							if m == "m99" {
+								return fail()
+							}
+							mails++
+							ack(i)
+						}
+						return nil
+					}))
+					f.add(words(0, 200))
+					pass(time.Minute)
+					f.wantSettled(mq.Ack, words(0, 99)+" "+words(100, 200))
+					if f.wantSettled(mq.DeadLettered, "m99"); mails != 199 {
+						t.Errorf("%d mails were sent", mails)
+					}
+				})
+			})
+		}
+	}
+}
+
+func TestAnErrorAfterEveryAckIsLoggedAndRepeatsNothing(t *testing.T) {
+	for _, batch := range []string{"a", "a b"} {
+		inFlow(t, func(f *flow) {
+			f.openBatches(acking(func(batch []string, ack func(int)) error {
+				for i := range batch {
+					ack(i)
+				}
+				return io.EOF
+			}))
+			f.add(batch)
+			f.wantBatches(batch)
+			if f.wantSettled(mq.Ack, batch); !strings.Contains(f.log.String(), "EOF") {
+				t.Errorf("the log is %q", &f.log)
+			}
+		})
+	}
+}
+
+func TestAnAckDoesNotCountAgainstPartialOrWhereWorkMayRollBack(t *testing.T) {
+	for want, err := range map[string]error{"a b | a": mq.Partial(map[int]error{0: io.EOF}), "a b | a | b": io.EOF} {
+		inFlow(t, func(f *flow) {
+			if f.config.Concurrency = 1; err == io.EOF { //nolint:errorlint // it is one of two values
+				f.deduper = silent{f.g}
+			}
+			f.openBatches(acking(func(batch []string, ack func(int)) error {
+				if ack(0); len(batch) > 1 {
+					return err
+				}
+				return nil
+			}))
+			f.add("a b")
+			pass(time.Minute)
+			f.wantBatches(want)
+		})
+	}
+}

@@ -1,0 +1,165 @@
+package mq_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/dedup/dedup/mq"
+)
+
+// Each delivery is a process of its own, in which a batch with the killer ends all work, and what
+// it has not recorded comes back. The messages arrive in any order, a little apart.
+func TestAMessageThatKillsItsProcessTakesNoOtherWithIt(t *testing.T) {
+	for name, describe := range map[string]func(count int) delivery{
+		"a quorum queue":  func(count int) delivery { return delivery{Count: count, Limit: 21} },
+		"no limit":        func(count int) delivery { return delivery{Count: count} },
+		"MaxDeliver 4":    func(count int) delivery { return delivery{Attempt: count, Limit: 4, Last: count == 4} },
+		"no MaxDeliver":   func(count int) delivery { return delivery{Attempt: count} },
+		"a line of order": func(count int) delivery { return delivery{Count: count, Limit: 21} },
+	} {
+		for seed := range uint64(10) {
+			t.Run(fmt.Sprint(name, "/", seed), func(t *testing.T) {
+				inFlow(t, func(f *flow) {
+					dice, queue := rand.New(rand.NewPCG(seed, 0)), strings.Fields(words(0, 16))
+					killer := queue[dice.IntN(len(queue))]
+					if name == "a line of order" {
+						f.config.OrderBy = byLetter
+					}
+					for count := 1; len(queue) > 0; count++ {
+						if limit := describe(count).Limit; count > 21 || limit > 0 && count > limit {
+							t.Fatalf("%q are lost", queue)
+						}
+						if f.config.OrderBy == nil {
+							dice.Shuffle(len(queue), func(i, j int) { queue[i], queue[j] = queue[j], queue[i] })
+						}
+						queue = f.liveUntilKilled(queue, killer, describe(count))
+					}
+					f.wantSettled(mq.DeadLettered, killer)
+					if !errors.Is(f.dead[0].Err, mq.ErrTooManyDeliveries) {
+						t.Errorf("the cause is %v", f.dead[0].Err)
+					}
+				})
+			})
+		}
+	}
+}
+
+// liveUntilKilled returns the messages that the process has not settled.
+func (f *flow) liveUntilKilled(queue []string, killer string, like delivery) []string {
+	alive, kill := context.WithCancel(f.Context())
+	defer kill()
+	c, err := mq.NewBatch(f.deduper, func(_ context.Context, batch []string) error {
+		if time.Sleep(time.Second); slices.Contains(batch, killer) {
+			time.Sleep(time.Second)
+			kill()
+		}
+		return mq.RetryAfter(alive.Err(), time.Hour)
+	}, f.withoutDeadLettersAfter(alive))
+	must(f, err)
+	f.Stream = c.Open(alive, f.broker)
+	for chunk := range slices.Chunk(queue, 8) {
+		if like.Count+like.Attempt == 1 {
+			chunk = queue // so that they share the first crash
+		}
+		f.addLike(like, strings.Join(chunk, " "))
+		pass(10 * time.Millisecond)
+		if len(chunk) == len(queue) {
+			break
+		}
+	}
+	pass(time.Minute)
+	f.Close()
+	return slices.DeleteFunc(queue, func(m string) bool {
+		return slices.Contains(f.verdicts[mq.Ack], m) || slices.Contains(f.verdicts[mq.DeadLettered], m)
+	})
+}
+
+func (f *flow) withoutDeadLettersAfter(alive context.Context) mq.Config[string] {
+	config := f.config
+	config.DeadLetter = func(ctx context.Context, m string, failure mq.Failure) error {
+		if alive.Err() != nil {
+			return alive.Err()
+		}
+		return f.config.DeadLetter(ctx, m, failure)
+	}
+	return config
+}
+
+func TestSuspectsRunOneAtATimeAndHoldUpNoOthers(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.openBatches(slowly(time.Second))
+		f.addLike(delivery{Count: 2}, "once back")
+		f.addLike(delivery{Count: 4}, "b a c")
+		pass(time.Second)
+		f.wantBatches("once back | a")
+		f.add("new ones")
+		pass(time.Second)
+		f.wantBatches("new ones | b")
+	})
+}
+
+func TestAnExhaustedMessageThatIsDoneIsAcknowledged(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.openBatches(succeed)
+		f.add("a")
+		f.addLike(delivery{Count: 20}, "a b")
+		f.wantBatches("a")
+		f.wantSettled(mq.Ack, "a a")
+		f.wantSettled(mq.DeadLettered, "b")
+	})
+}
+
+func TestWithNoDeadLetterAnExhaustedMessageRunsUnlessACrashWouldDropIt(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.config.DeadLetter = nil
+		f.openBatches(succeed)
+		f.addLike(delivery{Count: 20, Limit: 21}, "kept")
+		f.addLike(delivery{Count: 20}, "unlimited")
+		f.addLike(delivery{Attempt: 5, Limit: 5, Last: true}, "last")
+		pass(time.Hour)
+		f.Close()
+		f.wantSettled(mq.Ack, "unlimited last")
+		f.wantSettled(mq.Redeliver, "kept")
+	})
+}
+
+func TestFailuresGetAllTheirAttemptsAndLeaveTheLastDeliveryUnused(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.openSingles(failOn("a", -1, with(io.EOF)))
+		for count := 1; count <= 4; count++ {
+			f.addLike(delivery{Attempt: count, Limit: 5}, "a")
+			pass(time.Minute)
+		}
+		f.wantBatches("a | a | a | a | a")
+		f.wantSettled(mq.Redeliver, "a a a")
+		f.wantSettled(mq.DeadLettered, "a")
+	})
+}
+
+func TestWithNoDeadLetterALastDeliveryIsTriedInPlaceAndTakesNoRoom(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		var failure error
+		f.config.DeadLetter, f.config.Prefetch = nil, 2
+		f.broker.Fail = func(err error) { failure = err }
+		passing, lasting := failOn("a", 20, with(io.EOF)), failOn("b", -1, with(mq.Permanent(io.EOF)))
+		f.openSingles(func(ctx context.Context, one []string) error {
+			return errors.Join(passing(ctx, one), lasting(ctx, one))
+		})
+		f.addLike(delivery{Attempt: 3, Limit: 3, Last: true}, "a b")
+		pass(time.Hour)
+		f.wantSettled(mq.Ack, "a")
+		if room := f.Room(); room != 2 || failure != nil {
+			t.Errorf("there is room for %d, and the failure %v", room, failure)
+		}
+		if f.Close(); !errors.Is(failure, mq.ErrLastDelivery) {
+			t.Errorf("the failure is %v", failure)
+		}
+	})
+}
