@@ -59,9 +59,12 @@ sim-bugs:
 	go test -v -count=1 -timeout 30m ./internal/sim -run TestBugsAreCaught -bugs -seed $(SEED)
 
 # Each kind of consumer on each broker, the payments example, Redis itself and a change of the store, with more kills.
+# The second command is for RabbitMQ 4, and needs Docker.
 kills:
 	scripts/with-servers go -C integration test -v -count=1 -timeout 1h -p 1 -parallel 4 ./nats ./rabbitmq ./kafka ./streams \
-		-run 'TestSuite/(kills|outage)|TestOnOneServer/suite/(kills|outage)' -kills 20 -everyway
+		-run 'TestSuite/(kill|outage|backlog)|TestOnOneServer/suite/(kill|outage|backlog)' -kills 20 -everyway -backlog 100000
+	DEDUP_TEST_SERVERS=containers DEDUP_TEST_DEBIAN=trixie scripts/with-servers \
+		go -C integration test -v -count=1 -timeout 30m -parallel 4 ./rabbitmq -run TestOnOneServer/suite/killer -everyway
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./examples -run PaymentsSurviveKills -kills 200
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./processes -run RedisIsKilled -kills 20
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./move -retention 1m
@@ -89,13 +92,14 @@ lint: $(GOLANGCI_LINT)
 	$(WITH_FRAMEWORKS) go vet $(FRAMEWORK_MODULES:%=%/...)
 	$(WITH_FRAMEWORKS) $(GOLANGCI_LINT) run $(FRAMEWORK_MODULES:%=%/...)
 
-# apidiff exits with 0 whatever it finds.
+# apidiff exits with 0 whatever it finds. api/removed has the breaks that the changelog explains.
 api: $(APIDIFF)
 	@changes=$$($(APIDIFF) -m -incompatible api/baseline $(MODULE) && for adapter in $(ADAPTERS); do \
 		$(WITH_FRAMEWORKS) $(APIDIFF) -m -incompatible api/$$adapter $(MODULE)/middleware/$$adapter || exit 1; \
-	done) && test -z "$$changes" || { echo "The API has changed incompatibly:"; echo "$$changes"; exit 1; }
+	done) && test "$$changes" = "$$(cat api/removed)" || { echo "The API has changed incompatibly:"; echo "$$changes"; exit 1; }
 
 baseline: $(APIDIFF)
+	: >api/removed
 	GOFLAGS="$$GOFLAGS -trimpath" $(APIDIFF) -m -w api/baseline $(MODULE)
 	for adapter in $(ADAPTERS); do \
 		$(WITH_FRAMEWORKS) GOFLAGS="$$GOFLAGS -trimpath" $(APIDIFF) -m -w api/$$adapter $(MODULE)/middleware/$$adapter || exit 1; \

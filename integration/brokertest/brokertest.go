@@ -65,18 +65,27 @@ type Suite[M any] struct {
 	AckWait time.Duration
 	// Ordered is for a log, where OrderBy also holds across processes.
 	Ordered bool
+	// HasOwnLimit means that the adapter can read a DeliveryLimit.
+	HasOwnLimit bool
 }
 
 // Run runs all tests.
 func (s Suite[M]) Run(t *testing.T) {
 	tests := map[string]func(*testing.T){
 		"outage": s.onTopic(true, s.outage), "names": s.onTopic(true, s.twoNames), "poison": s.onTopic(true, s.poison),
+		"backlog": s.onTopic(false, s.badRuns),
 		"mqtest": func(t *testing.T) {
 			mqtest.Run(t, mqtest.Config[M]{NewQueue: s.newQueue, Body: s.Body, AckWait: s.AckWait, Ordered: s.Ordered})
 		},
 	}
 	for _, w := range waysToKill() {
 		tests["kills/"+w.String()] = s.onTopic(false, func(t *testing.T, topic string) { s.kills(t, topic, w) })
+	}
+	for _, w := range waysToMeetAKiller() {
+		tests["killer/"+w.String()] = s.onTopic(false, func(t *testing.T, topic string) { s.killer(t, topic, w) })
+		if s.HasOwnLimit {
+			tests["killer/limited_"+w.String()] = s.onTopic(true, func(t *testing.T, topic string) { s.killer(t, topic, w) })
+		}
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) {

@@ -1,6 +1,7 @@
 package brokertest
 
 import (
+	"bytes"
 	"context"
 	"database/sql"
 	"encoding/json"
@@ -9,6 +10,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -27,15 +29,19 @@ import (
 const (
 	errandVariable = "DEDUP_TEST_CONSUMER"
 
-	workTime    = 10 * time.Millisecond // after the effect, where a kill does the most harm
-	concurrency = 8
-	maxBatch    = 10 // small, so that the work lasts for all the kills
+	workTime     = 10 * time.Millisecond  // after the effect, where a kill does the most harm
+	slowWorkTime = 200 * time.Millisecond // so that no work which runs beside a killer is done
+	concurrency  = 8
+	maxBatch     = 10 // small, so that the work lasts for all the kills
 )
 
 // An errand is what a consumer process is to do.
 type errand struct {
 	way
 	Addr, Topic, StoreURL string
+
+	// HasKiller makes the work slow, and KillerStrikes has the handler wait for its kill when it gets killerID.
+	HasKiller, KillerStrikes bool
 }
 
 // Main runs a package's tests, or a consumer process for one of them.
@@ -67,9 +73,11 @@ type line struct {
 type event string
 
 const (
-	hadEffect event = "had its effect"
-	recorded  event = "is recorded"
-	reported  event = "is reported as not recorded"
+	metKiller  event = "is about to kill its process"
+	deadLetter event = "is a dead letter"
+	hadEffect  event = "had its effect"
+	recorded   event = "is recorded"
+	reported   event = "is reported as not recorded"
 )
 
 func say(l line) {
@@ -94,6 +102,13 @@ func (a Adapter[M]) runChild(e errand) error {
 
 	var calls atomic.Int64
 	handle := func(ctx context.Context, batch []M) error {
+		if e.KillerStrikes && slices.ContainsFunc(batch, func(m M) bool { return a.Body(m) == killerID }) {
+			say(line{Event: metKiller})
+			select {}
+		}
+		if e.HasKiller {
+			time.Sleep(slowWorkTime)
+		}
 		call := calls.Add(1)
 		for _, m := range batch {
 			if err := effect(ctx, a.Body(m)); err != nil {
@@ -106,6 +121,9 @@ func (a Adapter[M]) runChild(e errand) error {
 	}
 	job := Job[M]{Addr: e.Addr, Topic: e.Topic, Name: Names[0], Deduper: deduper, Config: ConfigOf[M](Names[0], nil), DeadLetters: true}
 	job.Config.Concurrency, job.Config.MaxBatch = concurrency, maxBatch
+	if e.HasKiller {
+		job.Config.Logger = slog.New(slog.NewTextHandler(deadLetterWatch{}, nil))
+	}
 	if e.Ordered {
 		job.Config.OrderBy = func(m M) string { return keyOf(a.Body(m)) }
 	}
@@ -115,6 +133,16 @@ func (a Adapter[M]) runChild(e errand) error {
 		job.Handle = func(ctx context.Context, m M) error { return handle(ctx, []M{m}) }
 	}
 	return a.Consume(ctx, job)
+}
+
+// A deadLetterWatch is a log that tells the parent of each dead letter.
+type deadLetterWatch struct{}
+
+func (deadLetterWatch) Write(text []byte) (int, error) {
+	if bytes.Contains(text, []byte("became a dead letter")) {
+		say(line{Event: deadLetter})
+	}
+	return len(text), nil
 }
 
 type effect func(ctx context.Context, id string) error

@@ -13,14 +13,17 @@ import (
 	"testing"
 )
 
-// A crew is two consumer processes, of which one is killed and replaced now and then.
+// A crew is some consumer processes, of which one is killed and replaced now and then.
 type crew struct {
-	t      *testing.T
-	errand errand
+	t             *testing.T
+	errand        errand
+	size          int
+	killerStrikes int // how many processes the killer ends, if the errand has one
 
-	mu     sync.Mutex
-	runs   map[string][]*run // by id
-	killed int
+	mu            sync.Mutex
+	runs          map[string][]*run // by id
+	killed        int
+	hasDeadLetter bool
 }
 
 // A run is a message's effect, and what the process has said of it since.
@@ -37,9 +40,13 @@ type child struct {
 
 func (c *crew) start() (stop func()) {
 	return Background(c.t, func(ctx context.Context) error {
-		other := make(chan error)
-		go func() { other <- c.keepRunning(ctx.Done()) }()
-		return errors.Join(c.keepRunning(ctx.Done()), <-other)
+		errs := make([]error, c.size)
+		var members sync.WaitGroup
+		for i := range errs {
+			members.Go(func() { errs[i] = c.keepRunning(ctx.Done()) })
+		}
+		members.Wait()
+		return errors.Join(errs...)
 	})
 }
 
@@ -47,7 +54,7 @@ func (c *crew) start() (stop func()) {
 func (c *crew) keepRunning(stop <-chan struct{}) error {
 	for me := (&child{killed: true}); me.killed; {
 		me = &child{}
-		errand, err := json.Marshal(c.errand)
+		errand, err := json.Marshal(c.nextErrand())
 		cmd := exec.Command(os.Args[0])
 		cmd.Env, cmd.Stderr = append(os.Environ(), errandVariable+"="+string(errand)), os.Stderr
 		input, inErr := cmd.StdinPipe()
@@ -74,10 +81,24 @@ func (c *crew) keepRunning(stop <-chan struct{}) error {
 	return nil
 }
 
+func (c *crew) nextErrand() errand {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e := c.errand
+	e.KillerStrikes = c.killed < c.killerStrikes
+	return e
+}
+
 // note reports whether to kill the process. Kills are spread over the messages, and come in the middle of a run.
 func (c *crew) note(by *child, l line) (kill bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if l.Event == metKiller {
+		by.killed = true
+		c.killed++
+		return true
+	}
+	c.hasDeadLetter = c.hasDeadLetter || l.Event == deadLetter
 	if l.Event == reported && c.errand.Batches {
 		by.reported++
 	}
@@ -91,7 +112,7 @@ func (c *crew) note(by *child, l line) (kill bool) {
 		return false
 	}
 	c.runs[l.ID] = append(c.runs[l.ID], &run{line: l, by: by})
-	if by.killed || c.killed == *kills || len(c.runs) < (c.killed+1)*messages/(*kills+2) {
+	if by.killed || c.errand.HasKiller || c.killed == *kills || len(c.runs) < (c.killed+1)*messages/(*kills+2) {
 		return false
 	}
 	by.killed, c.killed = true, c.killed+1

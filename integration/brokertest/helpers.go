@@ -68,6 +68,19 @@ func (c *Tally) Await(t *testing.T, ids ...string) {
 	})
 }
 
+// awaitProgress waits until a long task is done, for as long as its progress keeps changing.
+func awaitProgress(t *testing.T, what string, state func() (progress int, done bool)) {
+	t.Helper()
+	for before, done := state(); !done; before, done = state() {
+		testserver.Eventually(t, what, func() error {
+			if progress, done := state(); progress == before && !done {
+				return fmt.Errorf("it is stuck at %d", progress)
+			}
+			return nil
+		})
+	}
+}
+
 // stopTimeout is far beyond any adapter's shutdown, also on a busy machine.
 const stopTimeout = 90 * time.Second
 

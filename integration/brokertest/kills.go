@@ -94,7 +94,7 @@ func (s Suite[M]) kills(t *testing.T, topic string, w way) {
 }
 
 func (s Suite[M]) runWithKills(t *testing.T, e errand) *crew {
-	c := &crew{t: t, errand: e, runs: map[string][]*run{}}
+	c := &crew{t: t, errand: e, runs: map[string][]*run{}, size: 2}
 	backlog := Messages(withDuplicates(IDs(messages))...)
 	for i, m := range backlog {
 		if e.Ordered {
@@ -171,29 +171,38 @@ func explain(runs []*run) (count repeats) {
 	return count
 }
 
-// killsWithAnInbox returns the ids in the order of their effects.
-func (s Suite[M]) killsWithAnInbox(t *testing.T, e errand) (effects []string) {
+// startInbox starts a database with an inbox, and returns a function that lists the ids in the order of their effects.
+func startInbox(t *testing.T, kind deduperKind) (url string, effects func() []string) {
 	driver, schema := "pgx", inbox.Schema()
-	if e.Deduper == mysqlInbox {
-		driver, schema, e.StoreURL = "mysql", inbox.MySQLSchema(), testserver.MySQLDSN(testserver.StartMySQL(t, testserver.Options{}).Addr)
+	if kind == mysqlInbox {
+		driver, schema, url = "mysql", inbox.MySQLSchema(), testserver.MySQLDSN(testserver.StartMySQL(t, testserver.Options{}).Addr)
 	} else {
-		e.StoreURL = testserver.PostgresAt(testserver.StartPostgres(t, testserver.Options{}).Addr)
+		url = testserver.PostgresAt(testserver.StartPostgres(t, testserver.Options{}).Addr)
 	}
-	db, err := sql.Open(driver, e.StoreURL)
+	db, err := sql.Open(driver, url)
 	storetest.Must(t, err)
-	defer db.Close()
+	t.Cleanup(func() { _ = db.Close() })
 	for _, statement := range []string{schema, `CREATE TABLE effects (turn serial, id text)`} {
 		storetest.Must(t, storetest.ErrOf(db.Exec(statement)))
 	}
-
-	c := s.runWithKills(t, e)
-	rows, err := db.Query(`SELECT id FROM effects ORDER BY turn`)
-	storetest.Must(t, err)
-	defer rows.Close()
-	for id := ""; rows.Next(); effects = append(effects, id) {
-		storetest.Must(t, rows.Scan(&id))
+	return url, func() (ids []string) {
+		rows, err := db.Query(`SELECT id FROM effects ORDER BY turn`)
+		storetest.Must(t, err)
+		defer rows.Close()
+		for id := ""; rows.Next(); ids = append(ids, id) {
+			storetest.Must(t, rows.Scan(&id))
+		}
+		storetest.Must(t, rows.Err())
+		return ids
 	}
-	storetest.Must(t, rows.Err())
+}
+
+// killsWithAnInbox returns the ids in the order of their effects.
+func (s Suite[M]) killsWithAnInbox(t *testing.T, e errand) []string {
+	var listEffects func() []string
+	e.StoreURL, listEffects = startInbox(t, e.Deduper)
+	c := s.runWithKills(t, e)
+	effects := listEffects()
 	distinct, runs := len(slices.Compact(slices.Sorted(slices.Values(effects)))), 0
 	for _, ofOne := range c.runs {
 		runs += len(ofOne)

@@ -205,3 +205,24 @@ func TestABatchHandlersOwnAnswersNameItsMessages(t *testing.T) {
 	dead.Await(t, ids[27:]...)
 	ran.Await(t, ids[:27]...)
 }
+
+func TestWhatAFailedBatchHasAcknowledgedIsDone(t *testing.T) {
+	b := start(t)
+	b.Create(t, "orders", false)
+	ids := brokertest.IDs(100)
+	b.Publish(t, "orders", ids...)
+	var mails, dead brokertest.Tally
+	brokertest.Background(t, func(ctx context.Context) error {
+		return dedupnats.ConsumeBatch(ctx, storetest.Open(t, "memory://"), b.consumer(t, "orders", "billing"), func(ctx context.Context, batch []jetstream.Msg) error {
+			for _, msg := range batch {
+				if string(msg.Data()) == ids[99] {
+					return errors.New("no such address")
+				}
+				_, _ = mails.Add(ctx, string(msg.Data())), msg.Ack()
+			}
+			return nil
+		}, brokertest.ConfigOf("c", func(ctx context.Context, _ jetstream.Msg, f mq.Failure) error { return dead.Add(ctx, f.ID) }))
+	})
+	dead.Await(t, ids[99])
+	mails.Await(t, ids[:99]...)
+}

@@ -54,10 +54,7 @@ func consume(ctx context.Context, job brokertest.Job[jetstream.Msg]) error {
 		job.Config.DeadLetter = dedupnats.DeadLetterTo(js, job.Topic+"_dead")
 	}
 	if job.HandleBatch != nil {
-		return dedupnats.ConsumeBatch(ctx, job.Deduper, from, func(ctx context.Context, batch []jetstream.Msg) error {
-			_ = batch[0].Ack()
-			return job.HandleBatch(ctx, batch)
-		}, job.Config)
+		return dedupnats.ConsumeBatch(ctx, job.Deduper, from, job.HandleBatch, job.Config)
 	}
 	return dedupnats.Consume(ctx, job.Deduper, from, func(ctx context.Context, msg jetstream.Msg) error {
 		_ = msg.Ack() // as handlers do from habit, and which must not count
@@ -135,7 +132,7 @@ func (b broker) Redrive(t *testing.T, topic string, count int) (ids []string) {
 
 func TestSuite(t *testing.T) {
 	b := start(t)
-	brokertest.Suite[jetstream.Msg]{Broker: b, Adapter: adapter, Addr: b.server.Addr, AckWait: ackWait}.Run(t)
+	brokertest.Suite[jetstream.Msg]{Broker: b, Adapter: adapter, Addr: b.server.Addr, AckWait: ackWait, HasOwnLimit: true}.Run(t)
 }
 
 func TestByPositionThroughARestartAndANewStream(t *testing.T) {
@@ -252,10 +249,10 @@ func TestAHandlersOwnAnswerCountsAsItsResult(t *testing.T) {
 			return nil
 		}, config)
 	})
-	dead.Await(t, "Term1", "TermWithReason1", "Nak5", "NakWithDelay5") // MaxDeliver comes before MaxAttempts
+	dead.Await(t, "Term1", "TermWithReason1", "Nak4", "NakWithDelay4") // MaxDeliver comes before MaxAttempts, and the last attempt is made in place
 	ran.Await(t, "Ack", "DoubleAck")
 	if took := time.Since(began); took < (1+2+4+8)*config.Backoff/2 {
-		t.Errorf("five deliveries took only %v", took)
+		t.Errorf("five attempts took only %v", took)
 	}
 }
 

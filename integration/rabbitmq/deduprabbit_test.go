@@ -37,10 +37,7 @@ func consume(ctx context.Context, job brokertest.Job[amqp.Delivery]) error {
 		job.Config.DeadLetter = deduprabbit.DeadLetterTo(conn, job.Topic+".dead")
 	}
 	if job.HandleBatch != nil {
-		return deduprabbit.ConsumeBatch(ctx, job.Deduper, conn, job.Topic+"."+job.Name, func(ctx context.Context, batch []amqp.Delivery) error {
-			_ = batch[0].Ack(true)
-			return job.HandleBatch(ctx, batch)
-		}, job.Config)
+		return deduprabbit.ConsumeBatch(ctx, job.Deduper, conn, job.Topic+"."+job.Name, job.HandleBatch, job.Config)
 	}
 	return deduprabbit.Consume(ctx, job.Deduper, conn, job.Topic+"."+job.Name, func(ctx context.Context, d amqp.Delivery) error {
 		_ = d.Ack(false) // as handlers do from habit, and which must not count
@@ -175,6 +172,9 @@ func TestOnOneServer(t *testing.T) {
 	t.Run("failures", b.failures)
 	t.Run("a dead letter that failed is sent again", b.letterAfterAFailure)
 	t.Run("a dead letter that was given up is not sent", b.abandonedLetter)
+	t.Run("headers that fill a frame", b.fullFrames)
+	t.Run("a closed connection for dead letters ends Consume", b.closedLetterConnection)
+	t.Run("what a failed batch has acknowledged is done", b.acksOfAFailedBatch)
 
 	// These change the settings of the whole server.
 	t.Run("consumer timeout", b.consumerTimeout)

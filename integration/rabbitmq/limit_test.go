@@ -24,17 +24,17 @@ const (
 
 func (b broker) deliveryLimit(t *testing.T) {
 	for name, test := range map[string]func(*testing.T){
-		"starts during an outage use no delivery":       b.startsDuringAnOutage,
-		"stops lose no held message":                    b.stopsWithADeadLetter,
-		"stops without a DeadLetter fail before a loss": b.stopsWithoutADeadLetter,
-		"the last delivery runs as any other":           b.lastDeliveryRuns,
-		"a stop rescues only what is at risk":           b.stopsAtRisk,
-		"a lost connection rescues too":                 b.lostConnection,
-		"a rescue that fails is reported":               b.failedRescue,
-		"RejectToDLX leaves the limit to the queue":     b.rescueByReject,
-		"a DeadLetter that blocks gets one short call":  b.blockedDeadLetter,
-		"a producer's count is not the queue's":         b.producersCount,
-		"a handler's requeues use no delivery":          b.handlersRequeues,
+		"starts during an outage use no delivery":        b.startsDuringAnOutage,
+		"stops lose no held message":                     b.stopsWithADeadLetter,
+		"stops without a DeadLetter fail before a loss":  b.stopsWithoutADeadLetter,
+		"a message runs until it has come back 19 times": b.lastRun,
+		"a stop rescues only what is at risk":            b.stopsAtRisk,
+		"a lost connection rescues too":                  b.lostConnection,
+		"a rescue that fails is reported":                b.failedRescue,
+		"RejectToDLX leaves the limit to the queue":      b.rescueByReject,
+		"a DeadLetter that blocks gets one short call":   b.blockedDeadLetter,
+		"a producer's count is not the queue's":          b.producersCount,
+		"a handler's requeues use no delivery":           b.handlersRequeues,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -156,12 +156,33 @@ func wantNearLimit(t *testing.T, err error) {
 	}
 }
 
-func (b broker) lastDeliveryRuns(t *testing.T) {
-	for _, deadLetter := range []deadLetterFunc{nil, deduprabbit.RejectToDLX, deduprabbit.DeadLetterTo(b.conn, "none")} {
+func (b broker) lastRun(t *testing.T) {
+	worn := func(returns int) string {
 		queue := b.defaultQueue(t, "a")
-		b.crash(t, queue, defaultLimit)
-		wantHandled(t, b.defaultConn(t), queue, deadLetter, 0)
+		b.crash(t, queue, returns)
+		return queue
 	}
+	wantHandled(t, b.defaultConn(t), worn(nearLimit), nil, 0)
+
+	mustNotRun := func(context.Context, amqp.Delivery) error {
+		t.Error("the handler ran, and another crash could have lost the message")
+		return nil
+	}
+	g, dead := storetest.Open(t, "memory://"), b.queueOf(t, nil)
+	consumer := start(t, g, b.defaultConn(t), worn(nearLimit+1), mustNotRun, oneSlot(deduprabbit.DeadLetterTo(b.conn, dead)))
+	b.awaitReady(t, dead, 1)
+	must(t, consumer.stop(t))
+
+	tried := make(chan struct{}, 1)
+	g, queue := storetest.Open(t, "memory://", dedup.WithObserver(func(_ context.Context, e dedup.Event) {
+		if e.Op == dedup.OpDo {
+			notify(tried)
+		}
+	})), worn(nearLimit+1)
+	consumer = start(t, g, b.connectAs(t, "4.0.5"), queue, mustNotRun, oneSlot(nil))
+	receive(t, "the message to be held", tried)
+	wantNearLimit(t, consumer.stop(t))
+	b.awaitReady(t, queue, 1)
 }
 
 func (b broker) stopsAtRisk(t *testing.T) {

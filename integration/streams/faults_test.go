@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -13,6 +14,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/dedup/dedup/integration/testserver"
+	"github.com/dedup/dedup/internal/testnet"
 	"github.com/dedup/dedup/mq"
 	"github.com/dedup/dedup/mq/dedupredis"
 )
@@ -230,4 +232,38 @@ func TestASilentServerDoesNotHoldUpAStop(t *testing.T) {
 	if err := dedupredis.DeadLetterTo(r.client, "dead")(ctx, redis.XMessage{}, mq.Failure{}); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("DeadLetterTo = %v", err)
 	}
+}
+
+// An old primary that returns as a replica has no data until it has synced, and it answers all the same.
+func TestAReplicaThatHasNotSyncedDoesNotEndConsume(t *testing.T) {
+	t.Parallel()
+	primary := testserver.StartRedis(t, testserver.Options{})
+	unsynced := testserver.StartRedis(t, testserver.Options{Config: []string{"replicaof " + strings.Replace(testnet.DeadAddr(t), ":", " ", 1)}})
+	r := newRig(t, primary)
+	toPrimary, toReplica := testserver.NewProxy(t, primary.Addr), testserver.NewProxy(t, unsynced.Addr)
+	var serving atomic.Pointer[testserver.Proxy]
+	serveFrom := func(next, old *testserver.Proxy) {
+		serving.Store(next)
+		next.FilterRequests(nil)
+		old.FilterRequests(func(conn *testserver.Conn, _ []byte) []byte {
+			conn.Cut()
+			return nil
+		})
+	}
+	serveFrom(toPrimary, toReplica)
+	r.connect(redis.Options{Dialer: func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, network, serving.Load().Addr)
+	}})
+	r.takeOverAfter = briefly
+	r.add("before")
+	r.start(r.stall)
+	r.tally.Await(t, "before")
+
+	serveFrom(toReplica, toPrimary)
+	r.await("a refused heartbeat", func() bool {
+		return regexp.MustCompile(`heartbeat failed.*(READONLY|NOGROUP)`).MatchString(r.log.String())
+	})
+	serveFrom(toPrimary, toReplica)
+	r.add("after")
+	r.tally.Await(t, "after")
 }
