@@ -58,15 +58,15 @@ type Store struct {
 	// sharded is set if a script may name only keys of one slot. Behind a proxy, a refusal shows that.
 	sharded atomic.Bool
 
-	primaries  table[*goredis.Client, *primary]
-	namespaces table[string, *namespace]
+	primaries  *table[*goredis.Client, *primary]
+	namespaces *table[string, *namespace]
 
 	recent *recent.Log // nil if nothing is restored
 	lives  atomic.Uint64
 	// handover is read-locked from the check that a batch's server is still the current one
 	// until its writes are in recent. So a restoration that begins later has them all.
 	handover  sync.RWMutex
-	listeners listeners
+	listeners *listeners
 	// hasPausedAtOpen says that Open has waited for a load that may have just ended. It never changes afterwards.
 	hasPausedAtOpen bool
 
@@ -89,7 +89,10 @@ func New(client goredis.UniversalClient, opts Options) *Store {
 
 func newStore(client goredis.UniversalClient, opts Options, closeClient func() error) *Store {
 	background, stop := context.WithCancel(context.Background())
-	s := &Store{opts: opts, client: client, background: background}
+	s := &Store{
+		opts: opts, client: client, background: background,
+		primaries: new(table[*goredis.Client, *primary]), namespaces: new(table[string, *namespace]), listeners: new(listeners),
+	}
 	if opts.RestoreBytes >= 0 {
 		s.recent = recent.NewLog(cmp.Or(opts.RestoreBytes, defaultRestoreBytes))
 	}
