@@ -3,6 +3,7 @@ package tablequeue
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -28,7 +29,14 @@ type Job struct {
 func Consume(ctx context.Context, consumer *mq.Consumer[Job], db *pgxpool.Pool, queue string) error {
 	const postpone = `UPDATE jobs SET due = now() + $1 WHERE seq = $2 AND attempt = $3`
 	calls := context.WithoutCancel(ctx) // a reply may bring jobs, and verdicts must still go out
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var failure atomic.Pointer[error]
 	stream := consumer.Open(ctx, mq.Broker[Job]{
+		Fail: func(err error) {
+			failure.CompareAndSwap(nil, &err)
+			stop()
+		},
 		Settle: func(settlements []mq.Settlement[Job]) error {
 			var batch pgx.Batch
 			for _, s := range settlements {
@@ -64,6 +72,10 @@ func Consume(ctx context.Context, consumer *mq.Consumer[Job], db *pgxpool.Pool, 
 		for _, job := range jobs {
 			stream.Add(mq.Delivery[Job]{Message: job, Source: queue, ID: job.ID, Attempt: job.Attempt})
 		}
+	}
+	stream.Close()
+	if err := failure.Load(); err != nil {
+		return *err
 	}
 	return nil
 }
