@@ -49,10 +49,10 @@ func lettersOf(r *kgo.Record, failure mq.Failure, topic string) (letters []kgo.R
 	return letters
 }
 
-// produce is ProduceSync, but that would outwait ctx once the record is sent.
+// produce uses ProduceSync, which does not linger for more records. That outwaits ctx once the record is sent.
 func produce(ctx context.Context, producer *kgo.Client, letter kgo.Record) error {
 	produced := make(chan error, 1)
-	producer.Produce(ctx, &letter, func(_ *kgo.Record, err error) { produced <- err })
+	go func() { produced <- producer.ProduceSync(ctx, &letter).FirstErr() }()
 	select {
 	case err := <-produced:
 		return err
