@@ -63,7 +63,7 @@ sim-bugs:
 kills:
 	scripts/with-servers go -C integration test -v -count=1 -timeout 1h -p 1 -parallel 4 ./nats ./rabbitmq ./kafka ./streams \
 		-run 'TestSuite/(kill|outage|backlog)|TestOnOneServer/suite/(kill|outage|backlog)' -kills 20 -everyway -backlog 100000
-	DEDUP_TEST_SERVERS=containers DEDUP_TEST_DEBIAN=trixie scripts/with-servers \
+	DEDUP_TEST_SERVERS=containers DEDUP_TEST_DEBIAN=trixie DEDUP_TEST_REDIS_SERVER=valkey-server scripts/with-servers \
 		go -C integration test -v -count=1 -timeout 30m -parallel 4 ./rabbitmq -run TestOnOneServer/suite/killer -everyway
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./examples -run PaymentsSurviveKills -kills 200
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./processes -run RedisIsKilled -kills 20

@@ -4,43 +4,50 @@ import (
 	"context"
 	"io"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/mq"
 	"github.com/dedup/dedup/mq/internal/intent"
 )
 
 // acking runs handle as an adapter does, with a function that acknowledges a message.
 func acking(handle func(batch []string, ack func(int)) error) func(context.Context, []string) error {
-	return func(_ context.Context, batch []string) error {
+	return func(ctx context.Context, batch []string) error {
 		intents := make([]intent.Intent, len(batch))
-		return intent.RunBatch(intents, func() error { return handle(batch, func(i int) { _ = intents[i].Accept() }) })
+		return intent.RunBatch(ctx, intents, func() error { return handle(batch, func(i int) { _ = intents[i].Accept() }) })
 	}
 }
 
 func TestWhatAFailedBatchHasAcknowledgedIsDone(t *testing.T) {
-	for name, fail := range map[string]func() error{"an error": func() error { return io.EOF }, "a panic": func() error { panic("oops") }} {
+	for name, fail := range map[string]func(*flow) error{
+		"an error": func(*flow) error { return io.EOF },
+		"a panic":  func(*flow) error { panic("oops") },
+		"a hang":   func(f *flow) error { return f.hangOn("")(f.Context(), []string{""}) },
+	} {
 		for _, ordered := range []bool{false, true} {
 			t.Run(name, func(t *testing.T) {
 				inFlow(t, func(f *flow) {
-					mails := 0
+					var mails atomic.Int64
+					f.config.Options = []dedup.CallOption{dedup.MaxRun(maxRun)}
 					f.config.Concurrency, f.config.MaxAttempts, f.broker.Ordered = 1, 2, ordered
 					f.openBatches(acking(func(batch []string, ack func(int)) error {
 						for i, m := range batch {
 							if m == "m99" {
-								return fail()
+								return fail(f)
 							}
-							mails++
+							mails.Add(1)
 							ack(i)
 						}
 						return nil
 					}))
 					f.add(words(0, 200))
-					pass(time.Minute)
+					pass(time.Hour)
 					f.wantSettled(mq.Ack, words(0, 99)+" "+words(100, 200))
-					if f.wantSettled(mq.DeadLettered, "m99"); mails != 199 {
-						t.Errorf("%d mails were sent", mails)
+					if f.wantSettled(mq.DeadLettered, "m99"); mails.Load() != 199 {
+						t.Errorf("%d mails were sent", mails.Load())
 					}
 				})
 			})

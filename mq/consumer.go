@@ -31,6 +31,7 @@ type Consumer[M any] struct {
 	running       chan struct{} // has a value for each try that is under way
 	deadLettering chan struct{} // and this for each call of DeadLetter
 	failedInARow  atomic.Int64  // batches
+	leftBehind    atomic.Int64  // handlers that hang beyond MaxRun
 	// These count the handler's runs, to tell a shutdown whether there is progress. Retries in place are none.
 	begun, ended atomic.Int64
 }

@@ -4,11 +4,11 @@ import (
 	"context"
 	"io"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/mq"
 )
 
@@ -30,45 +30,19 @@ func TestASuspectThatHasFailedHoldsUpNoOtherSuspect(t *testing.T) {
 	})
 }
 
-func TestASuspectThatHasHungIsRetriedBesideOtherSuspects(t *testing.T) {
+func TestSuspectsRunInTheReverseOrderAfterACrash(t *testing.T) {
 	inFlow(t, func(f *flow) {
-		f.config.Options, f.config.OrderBy = []dedup.CallOption{dedup.MaxRun(maxRun)}, byLetter
-		f.openSingles(func(context.Context, []string) error {
-			<-f.Context().Done()
-			return io.EOF
-		})
-		f.addLike(delivery{Count: 4}, "a b")
-		pass(2*maxRun - time.Second)
-		f.wantBatches("a | b | a")
-	})
-}
-
-func TestEachGatheringOfSuspectsTakesItsOrderFromItsOwnCounts(t *testing.T) {
-	inFlow(t, func(f *flow) {
-		f.openBatches(succeed)
-		f.addLike(delivery{Count: 5}, "a b")
-		pass(time.Second)
-		f.wantBatches("b | a")
-		f.addLike(delivery{Count: 4}, "c d")
-		pass(time.Second)
-		f.wantBatches("c | d")
-	})
-}
-
-func TestExhaustedMessagesThatAreHeldAreNeverTakenForDone(t *testing.T) {
-	inFlow(t, func(f *flow) {
-		f.config.DeadLetter, f.config.Concurrency = nil, 1
-		f.openBatches(slowly(time.Minute))
-		f.addLike(delivery{Count: 20, Limit: 21}, "a b")
-		f.add("slow") // so that both are ready when it ends
-		pass(2 * time.Minute)
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		ran := strings.Fields(strings.Join(f.batches, " "))
-		for _, message := range f.verdicts[mq.Ack] {
-			if !slices.Contains(ran, message) {
-				t.Errorf("%s was acknowledged, and has not run", message)
-			}
+		var orders [2][]string
+		for i := range orders {
+			f.deduper = storetest.Open(f, "memory://")
+			f.openBatches(succeed)
+			f.batches = nil
+			f.addLike(delivery{Attempt: 3 + i, Limit: 5}, "a b c d e")
+			pass(time.Second)
+			orders[i] = f.batches
+		}
+		if slices.Reverse(orders[1]); len(orders[0]) != 5 || !slices.Equal(orders[0], orders[1]) {
+			t.Errorf("the orders are %q, with the second reversed", orders)
 		}
 	})
 }

@@ -63,6 +63,41 @@ func TestAHangingMessageThatCannotGoBackIsFoundInPlace(t *testing.T) {
 	}
 }
 
+func TestAHangCostsAMessageOneDeliveryAtMost(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.config.Options, f.config.MaxAttempts = []dedup.CallOption{dedup.MaxRun(maxRun)}, 2
+		f.openBatches(f.hangOn("a"))
+		f.addLike(delivery{Count: 2}, "a b")
+		pass(time.Hour)
+		f.wantSettled(mq.Redeliver, "")
+		f.wantSettled(mq.DeadLettered, "a")
+	})
+}
+
+func TestOnlySoManyHandlersAreLeftBehind(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.config.Options, f.config.DeadLetter = []dedup.CallOption{dedup.MaxRun(maxRun)}, nil
+		release := make(chan struct{})
+		f.openBatches(func(context.Context, []string) error {
+			select {
+			case <-release:
+			case <-f.Context().Done():
+			}
+			return io.EOF
+		})
+		f.add("a")
+		for _, want := range []int{101, 202} {
+			pass(24 * time.Hour)
+			if len(f.batches) != want {
+				t.Errorf("%d handlers have begun, want %d", len(f.batches), want)
+			}
+			for range 101 {
+				release <- struct{}{}
+			}
+		}
+	})
+}
+
 func TestWithNoMaxRunOfTheUsersAHandlerKeepsItsMessages(t *testing.T) {
 	inFlow(t, func(f *flow) {
 		f.openBatches(slowly(3 * time.Hour))

@@ -18,13 +18,14 @@ type message[M any] struct {
 	skipped bool
 	broken  error // why it cannot be handled at all
 
-	attempt   int
-	holds     int   // tries in a row that found its key in flight, or the store down
-	warned    bool  // those have been logged
-	spared    bool  // this attempt has had a run that did not count
-	doubt     error // of a commit that may have succeeded
-	exhausted bool  // it has come back too often to be run again
-	parked    bool  // it does not count against Prefetch
+	attempt    int
+	holds      int   // tries in a row that found its key in flight, or the store down
+	warned     bool  // those have been logged
+	spared     bool  // this attempt has had a run that did not count
+	doubt      error // of a commit that may have succeeded
+	exhausted  bool  // it has come back too often to be run again
+	roundsLeft int   // deliveries before that, if it is a suspect
+	parked     bool  // it does not count against Prefetch
 
 	slowSplits int // of its batches in a row that were followed by a pause
 

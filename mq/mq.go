@@ -103,7 +103,7 @@ type Action int
 
 const (
 	// Redeliver means that the message is still to be done. With an Attempt of 0, that happens only
-	// at shutdown, or to a delivery with a Count whose handler hangs beyond [dedup.MaxRun].
+	// at shutdown, or to a delivery with a Count of 1 whose handler hangs beyond [dedup.MaxRun].
 	Redeliver Action = iota
 	// Ack means that the work is done, now or before.
 	Ack

@@ -155,7 +155,8 @@ func TestNothingIsDroppedWithoutASafeDeadLetter(t *testing.T) {
 				l.work, l.config.DeadLetter = fails(mq.Permanent(io.EOF)), deadLetter
 				began := time.Now()
 				l.want(d, mq.Redeliver, -1)
-				if logged := strings.Count(l.log.String(), cause); logged == 0 || logged > 250 || time.Since(began) < time.Hour {
+				held, leftToTheBroker := time.Since(began) >= time.Hour, d.Last && deadLetter == nil
+				if logged := strings.Count(l.log.String(), cause); logged == 0 || logged > 250 || held == leftToTheBroker {
 					l.Errorf("it was held for %v, and logged %d times", time.Since(began), logged)
 				}
 			})

@@ -19,8 +19,6 @@ const (
 	maxHoldPause = time.Second
 )
 
-var errHung = errors.New("mq: the handler has not returned, though its MaxRun is over")
-
 // An outcome says what is next for a message that has been tried. The zero value means to try it again at once.
 type outcome struct {
 	done     bool
@@ -68,7 +66,7 @@ func (t *try[M]) concludeFor(m *message[M], err error) {
 		m.outcome = outcome{}
 	case isOwn:
 		t.failed(m, own.error)
-	case t.whole != nil || t.succeeded() && t.given > 1:
+	case t.whole != nil, t.succeeded() && t.given > 1: // the handler has failed, or an inbox's commit
 		t.split(m)
 	case t.succeeded():
 		t.inDoubt(m, err)
@@ -151,10 +149,12 @@ func halfOf(size int) int { return 1 << max(bits.Len(uint(size-1))-1, 0) }
 //
 // A failure that no retry can mend is no sign of that, so a run of bad messages is not slowed down.
 func (t *try[M]) paceSplits() {
+	metBadMessage := isPermanent(t.whole) || t.given == 1 && isPermanent(t.named[0])
+	namedItsFailures := t.whole == nil && t.given > 1
 	switch {
-	case t.given == 0 || isPermanent(t.whole) || t.given == 1 && isPermanent(t.named[0]):
+	case t.given == 0 || metBadMessage:
 		return
-	case t.succeeded() || len(t.acked) > 0 || t.whole == nil && t.given > 1:
+	case t.succeeded() || len(t.acked) > 0 || namedItsFailures:
 		t.failedInARow.Store(0)
 		return
 	}
@@ -173,26 +173,4 @@ func (t *try[M]) paceSplits() {
 
 func isPermanent(err error) bool {
 	return err != nil && (!isUndone(err) || errors.As(err, new(failure.Permanent)) || errors.As(err, new(hiddenFinal)))
-}
-
-// concludeHang takes the messages from a handler that the Guard has given up on. If that
-// does succeed in the end, the Guard still records it, and the next try finds the work done.
-func (t *try[M]) concludeHang() {
-	t.logOf(t.batch[0]).ErrorContext(t.ctx, "dedup: a handler hangs beyond MaxRun, and is left behind", "messages", len(t.batch))
-	alone := len(t.batch) == 1
-	for _, m := range t.batch {
-		m.class.suspect = false
-		switch {
-		case alone && m.Attempt > 0:
-			m.outcome = outcome{failure: errHung}
-		case m.Count > 0 && t.mayHandBack(m, t.ordered):
-			// The count keeps a message that always hangs from going round for ever.
-			m.outcome = outcome{handBack: true}
-		case alone:
-			m.outcome = outcome{failure: errHung}
-		default:
-			m.class.limit = halfOf(len(t.batch))
-			m.outcome = outcome{}
-		}
-	}
 }

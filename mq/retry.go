@@ -21,18 +21,21 @@ func (c *Consumer[M]) isHopeless(m *message[M], ordered bool) bool {
 	}
 	// Where attempts are deliveries, the broker's limit is the user's wish for fewer. With no
 	// DeadLetter there is nothing to give up to, so the attempts go on in place.
-	atLimit := m.Last || m.Attempt > 0 && m.Limit > 0 && m.attempt >= m.Limit && !ordered
-	return atLimit && c.config.DeadLetter != nil
+	attemptsAreDeliveries := m.Attempt > 0 && !ordered
+	atLimit := attemptsAreDeliveries && m.Limit > 0 && m.attempt >= m.Limit
+	return (m.Last || atLimit) && c.config.DeadLetter != nil
 }
 
 // mayHandBack reports whether a message would run again if it went back to the broker now, and in its turn.
+// With a limit of 5 and a DeadLetter, deliveries 1 to 3 may, since the fifth would not be run.
 func (c *Consumer[M]) mayHandBack(m *message[M], ordered bool) bool {
 	if ordered || m.Last {
 		return false
 	}
-	next := m.Count + 1
-	isRunThen := next < max(c.finalDelivery(m), firstSuspectDelivery)
-	return isRunThen || m.Attempt > 0 && c.config.DeadLetter == nil
+	if c.config.DeadLetter == nil {
+		return true // every delivery is run then
+	}
+	return m.Count+1 < max(c.finalDelivery(m), firstSuspectDelivery)
 }
 
 // waitsInPlaceOfBroker reports whether a message that has failed is retried in place only because of its broker's limit.
@@ -49,6 +52,10 @@ func (c *Consumer[M]) afterFailure(ctx context.Context, m *message[M], ordered b
 	switch {
 	case !c.isHopeless(m, ordered):
 		log.WarnContext(ctx, "dedup: the handler failed, and will run again", "error", err)
+	case c.config.DeadLetter == nil && m.Last && errors.As(err, new(failure.Permanent)):
+		// No retry can mend it, and enough such messages would fill what the broker lets a consumer hold.
+		log.ErrorContext(ctx, "dedup: a message has failed its last delivery for good, and is left to the broker for want of a DeadLetter", "error", err)
+		return Verdict{Action: Redeliver}, true
 	case c.config.DeadLetter == nil:
 		log.ErrorContext(ctx, "dedup: a message cannot be handled, and stays unacknowledged for want of a DeadLetter", "error", err)
 		delay = c.config.MaxBackoff

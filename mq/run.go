@@ -14,6 +14,8 @@ import (
 // When ctx ends, Process stops waiting, but lets a running handler finish. A delivery
 // that is the Last cannot be handed back, so for that one it goes on for up to 5 s more.
 // After that, a call of Config.DeadLetter has 5 s, and is not repeated if it fails.
+//
+// Process has no error to return, so it also holds a message whose DeadLetter is closed until ctx ends.
 func (c *Consumer[M]) Process(ctx context.Context, d Delivery[M]) Verdict {
 	if d.Last {
 		var cancel context.CancelFunc
@@ -53,22 +55,39 @@ type Receiver[M any] func(ctx context.Context) (d Delivery[M], settle func(Verdi
 // Run is a [Stream] for a broker that is asked for one message at a time, and needs no heartbeats.
 // It holds no more than Concurrency messages, unless it has Prefetch, OrderBy or batches.
 //
-// It returns nil when ctx ends, or else the first error of receive. Either way, it first lets
+// It returns nil when ctx ends, or else the first error of receive, or one that [Broker] has for Fail. Either way, it first lets
 // running handlers finish, and settles all that it holds.
 func (c *Consumer[M]) Run(ctx context.Context, receive Receiver[M]) error {
+	ctx, failure := callback.UntilFailure(ctx)
+	defer failure.Stop()
+	err := c.receiveAll(ctx, receive, failure.Fail)
+	return failure.Join("mq", err)
+}
+
+// A received is a message that Run holds.
+type received struct {
+	settle    func(Verdict)
+	freePlace func() // may be called twice
+}
+
+func (c *Consumer[M]) receiveAll(ctx context.Context, receive Receiver[M], fail func(error)) error {
 	var (
 		settling sync.WaitGroup
-		settlers sync.Map // of func(Verdict), by index
+		messages sync.Map // of received, by index
 		held     = make(chan struct{}, c.runPrefetch)
 	)
 	defer settling.Wait()
-	stream := c.Open(ctx, Broker[M]{Settle: func(settlements []Settlement[M]) error {
+	stream := c.Open(ctx, Broker[M]{Fail: fail, Settle: func(settlements []Settlement[M]) error {
 		for _, s := range settlements {
-			settle, _ := settlers.LoadAndDelete(s.Index)
-			settling.Go(func() { settle.(func(Verdict))(s.Verdict) })
+			m, _ := messages.LoadAndDelete(s.Index)
+			settling.Go(func() { m.(received).settle(s.Verdict) })
 		}
 		return nil
 	}})
+	stream.onPark = func(index int64) {
+		m, _ := messages.Load(index)
+		m.(received).freePlace()
+	}
 	defer stream.Close()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
@@ -85,12 +104,13 @@ func (c *Consumer[M]) Run(ctx context.Context, receive Receiver[M]) error {
 		if err != nil {
 			return err
 		}
-		settlers.Store(index, func(v Verdict) {
-			defer func() { <-held }()
+		freePlace := sync.OnceFunc(func() { <-held })
+		messages.Store(index, received{freePlace: freePlace, settle: func(v Verdict) {
+			defer freePlace()
 			if err := settle(v); err != nil {
 				c.config.Logger.WarnContext(ctx, "dedup: a message was not settled, and will come again", "source", d.Source, "error", err)
 			}
-		})
+		}})
 		stream.Add(d)
 	}
 	return nil

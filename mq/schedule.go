@@ -18,7 +18,6 @@ type schedule[M any] struct {
 	window window
 
 	suspects suspects[M]
-	gather   func() // is called when the suspects begin to gather
 }
 
 // A place is a message's part in a schedule.
@@ -69,9 +68,7 @@ func (s *schedule[M]) wait(m *message[M]) {
 		return
 	}
 	if m.class.suspect {
-		if isFirst := s.suspects.add(m); isFirst {
-			s.gather()
-		}
+		s.suspects.add(m, s.ordered)
 		return
 	}
 	i := slices.IndexFunc(s.ready, func(q *queue[M]) bool { return q.class == m.class })
@@ -110,7 +107,7 @@ func (s *schedule[M]) hasReady() bool {
 // take returns the batch of the oldest message that is ready, in the order of arrival, or nil.
 func (s *schedule[M]) take() (batch []*message[M]) {
 	if s.suspects.hasReady() {
-		return []*message[M]{s.suspects.takeNext()}
+		return s.suspects.take()
 	}
 	var firsts *queue[M]
 	for _, q := range s.ready {

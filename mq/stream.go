@@ -52,6 +52,7 @@ type Stream[M any] struct {
 	goroutines sync.WaitGroup
 	roomy      chan struct{} // gets a value when messages have been settled
 	heartbeats heartbeats[M]
+	onPark     func(index int64) // for Run, which counts its own room
 
 	mu             sync.Mutex
 	schedule       schedule[M]
@@ -76,11 +77,11 @@ func (c *Consumer[M]) Open(ctx context.Context, broker Broker[M]) *Stream[M] {
 	if broker.Fail == nil {
 		broker.Fail = ignoreFailure
 	}
-	s := &Stream[M]{consumer: c, broker: broker, roomy: make(chan struct{}, 1)}
+	s := &Stream[M]{consumer: c, broker: broker, roomy: make(chan struct{}, 1), onPark: func(int64) {}}
 	s.ctx, s.stop = context.WithCancel(ctx)
 	s.open, s.end = context.WithCancel(context.WithoutCancel(ctx))
 	s.schedule = schedule[M]{ordered: broker.Ordered || c.config.OrderBy != nil, lasts: map[string]*message[M]{}}
-	s.schedule.gather = func() { s.goroutines.Go(s.awaitSuspects) }
+	s.goroutines.Go(s.awaitShutdown)
 	if broker.Heartbeat != nil {
 		s.heartbeats.held = map[int64]M{}
 		ticks := time.NewTicker(broker.HeartbeatInterval)
@@ -124,6 +125,7 @@ func (s *Stream[M]) park(m *message[M]) {
 		m.parked = true
 		s.parked++
 		s.announceRoom()
+		s.onPark(m.index)
 	}
 }
 
@@ -146,10 +148,21 @@ func (s *Stream[M]) Add(deliveries ...Delivery[M]) {
 			s.passOn(m, Verdict{Action: Ack})
 			continue
 		}
-		s.consumer.weighDeliveries(m, s.schedule.hasLine(m.order))
-		s.schedule.add(m)
+		s.admit(m)
 	}
 	s.advance()
+}
+
+// admit needs s.mu.
+func (s *Stream[M]) admit(m *message[M]) {
+	s.consumer.weighDeliveries(m, s.schedule.hasLine(m.order))
+	if m.class.suspect {
+		isFirst := s.schedule.suspects.arrive(m, s.schedule.ordered)
+		if isFirst {
+			s.goroutines.Go(s.awaitSuspects)
+		}
+	}
+	s.schedule.add(m)
 }
 
 // Close begins the shutdown, unless that has come, and returns when every message is settled.

@@ -1,17 +1,25 @@
 package mq
 
 import (
+	"bytes"
+	"crypto/sha256"
+	"fmt"
 	"slices"
-	"strings"
 	"time"
 )
 
 // This file keeps a message that kills its process from taking others with it.
 //
 // A crash costs each held message a delivery, and leaves no word of which one was the cause. So a message
-// that has come back often is a suspect, and suspects run one at a time, each in a batch of its own. They
-// run by their keys, upwards after one crash and downwards after the next, so each of the others gets its
-// turn before the killer within two crashes. A message that goes on coming back is not run any more.
+// that has come back often is a suspect, and a stream runs its suspects one at a time, beside its new messages.
+// Every process puts them in the same shuffled order, and after a crash in its reverse. So each
+// of the others gets its turn before the killer, and with several killers the next shuffle frees more.
+// A message that goes on coming back is not run any more.
+//
+//	delivery                     runs as usual   as a suspect   becomes a dead letter
+//	no limit, retries in place   1 and 2         3 to 19        20
+//	no limit, 10 attempts by nak 1 to 10         11 to 19       20
+//	a limit of 5                 1 and 2         3 and 4        5
 
 const (
 	// mostDeliveries is the delivery on which a message is no longer run, unless its broker has a lower limit.
@@ -21,11 +29,16 @@ const (
 	// firstSuspectDelivery spares the messages that one stop or crash has sent back.
 	firstSuspectDelivery = 3
 
-	// suspectRounds is how many deliveries a message is a suspect at least, before it is given up.
-	suspectRounds = 3
+	// suspectRounds is on how many deliveries a message is a suspect at least: one for each direction.
+	suspectRounds = 2
 
 	// gatherTime is how long suspects wait for those that came back with them, without which their order means nothing.
 	gatherTime = 250 * time.Millisecond
+
+	// Most suspects have only met restarts or failures, and may be thousands. So for each survivorsPerPlace
+	// that the process has outlived, one more may run at a time, and one that has run for suspectPatience frees its place.
+	survivorsPerPlace = 16
+	suspectPatience   = 10 * time.Second
 )
 
 // finalDelivery returns the count at which a message that is not done is given up.
@@ -47,58 +60,104 @@ func (c *Consumer[M]) weighDeliveries(m *message[M], mustWait bool) {
 		return
 	}
 	final := c.finalDelivery(m)
-	first := min(firstSuspectDelivery, final-suspectRounds)
+	first := firstSuspectDelivery
 	if m.Attempt > 0 {
-		first = min(c.config.MaxAttempts+1, final-suspectRounds)
+		first = c.config.MaxAttempts + 1
 	}
-	// A message behind the killer comes back as often, and has never had its turn.
-	isOverdue := m.Count >= firstSuspectDelivery && (m.Count > final || m.Count == final && !mustWait)
-	// With no DeadLetter, it is held only where another crash would make the broker drop it, and a stop would not.
-	hasRefuge := c.config.DeadLetter != nil || m.Limit > 0 && m.Attempt == 0
 	switch {
-	case isOverdue && hasRefuge:
+	case c.isExhausted(m, mustWait):
 		m.exhausted = true
 		m.class.limit = 1
-	case m.Count >= first:
+	case m.Count >= min(first, final-suspectRounds):
 		m.class.suspect = true
+		m.roundsLeft = final - m.Count
+	}
+}
+
+func (c *Consumer[M]) isExhausted(m *message[M], mustWait bool) bool {
+	final := c.finalDelivery(m)
+	switch {
+	case m.Count < firstSuspectDelivery || c.config.DeadLetter == nil:
+		return false
+	case mustWait:
+		// A message behind a killer has come back as often, and has never had its turn. It
+		// gets that, unless a crash has come since the final delivery, and another would lose it.
+		return m.Count > final && m.Count == m.Limit
+	default:
+		return m.Count >= final
 	}
 }
 
 // suspects has the suspects that are ready for a try.
 type suspects[M any] struct {
-	waiting   []*message[M] // sorted by key
-	round     int           // their highest count of deliveries, which rises with each crash
-	gathering bool
-	running   bool
+	waiting    []ranked[M] // sorted, with the next to run at the end
+	roundsLeft int         // of the suspect that has the fewest; it falls with each crash
+	gathering  bool
+	running    int
+	survived   int
 }
 
-// add reports whether m is the first, which begins a gathering.
-func (s *suspects[M]) add(m *message[M]) (isFirst bool) {
-	isFirst = len(s.waiting) == 0 && !s.running && !s.gathering
+type ranked[M any] struct {
+	*message[M]
+	rank [sha256.Size]byte
+}
+
+// arrive takes note of a suspect that has come from the broker, and reports whether it begins a gathering.
+func (s *suspects[M]) arrive(m *message[M], ordered bool) (isFirst bool) {
+	isFirst = len(s.waiting) == 0 && s.running == 0 && !s.gathering
 	if isFirst {
-		s.round = 0
-		s.gathering = true
+		*s = suspects[M]{gathering: true, roundsLeft: m.roundsLeft}
 	}
-	s.round = max(s.round, m.Count)
-	at, _ := slices.BinarySearchFunc(s.waiting, m, func(a, b *message[M]) int { return strings.Compare(a.key, b.key) })
-	s.waiting = slices.Insert(s.waiting, at, m)
+	// Later arrivals leave the order alone, so that none can have thousands sorted again.
+	if s.gathering && m.roundsLeft < s.roundsLeft {
+		s.roundsLeft = m.roundsLeft
+		earlier := s.waiting
+		s.waiting = nil
+		for _, r := range earlier {
+			s.add(r.message, ordered)
+		}
+	}
 	return isFirst
 }
 
-func (s *suspects[M]) hasReady() bool { return len(s.waiting) > 0 && !s.gathering && !s.running }
-
-// takeNext needs hasReady. No other suspect is ready until running is reset.
-func (s *suspects[M]) takeNext() *message[M] {
-	s.running = true
-	if s.round%2 == 0 {
-		return s.takeAt(0)
+// add gives all messages of a line one rank, so that a line whose first has survived goes on.
+func (s *suspects[M]) add(m *message[M], ordered bool) {
+	name := m.key
+	if ordered {
+		name = m.order
 	}
-	return s.takeAt(len(s.waiting) - 1)
+	shuffle, isReversed := (s.roundsLeft+1)>>1, s.roundsLeft&1 == 1
+	r := ranked[M]{m, sha256.Sum256(fmt.Append(nil, shuffle, name))}
+	at, _ := slices.BinarySearchFunc(s.waiting, r, func(a, b ranked[M]) int {
+		if isReversed {
+			a, b = b, a
+		}
+		return bytes.Compare(a.rank[:], b.rank[:])
+	})
+	s.waiting = slices.Insert(s.waiting, at, r)
+}
+
+func (s *suspects[M]) freePlaces() int { return 1 + s.survived/survivorsPerPlace - s.running }
+
+func (s *suspects[M]) hasReady() bool {
+	return len(s.waiting) > 0 && !s.gathering && s.freePlaces() > 0
+}
+
+// take needs hasReady. The batch counts as running until its size is taken off that count.
+func (s *suspects[M]) take() (batch []*message[M]) {
+	kind := s.waiting[len(s.waiting)-1].class
+	size := min(s.freePlaces(), kind.limit)
+	for last := len(s.waiting) - 1; last >= 0 && len(batch) < size && s.waiting[last].class == kind; last-- {
+		batch = append(batch, s.takeAt(last))
+	}
+	s.running += len(batch)
+	slices.SortFunc(batch, func(a, b *message[M]) int { return int(a.index - b.index) })
+	return batch
 }
 
 func (s *suspects[M]) takeAt(i int) *message[M] {
-	m := s.waiting[i]
+	m := s.waiting[i].message
 	s.waiting = slices.Delete(s.waiting, i, i+1)
-	m.waiting = false
+	m.waiting, m.follows = false, false
 	return m
 }

@@ -21,6 +21,7 @@ func TestAMessageThatKillsItsProcessTakesNoOtherWithIt(t *testing.T) {
 		"a quorum queue":  func(count int) delivery { return delivery{Count: count, Limit: 21} },
 		"no limit":        func(count int) delivery { return delivery{Count: count} },
 		"MaxDeliver 4":    func(count int) delivery { return delivery{Attempt: count, Limit: 4, Last: count == 4} },
+		"MaxDeliver 5":    func(count int) delivery { return delivery{Attempt: count, Limit: 5, Last: count == 5} },
 		"no MaxDeliver":   func(count int) delivery { return delivery{Attempt: count} },
 		"a line of order": func(count int) delivery { return delivery{Count: count, Limit: 21} },
 	} {
@@ -39,7 +40,7 @@ func TestAMessageThatKillsItsProcessTakesNoOtherWithIt(t *testing.T) {
 						if f.config.OrderBy == nil {
 							dice.Shuffle(len(queue), func(i, j int) { queue[i], queue[j] = queue[j], queue[i] })
 						}
-						queue = f.liveUntilKilled(queue, killer, describe(count))
+						queue = f.liveUntilKilled(queue, describe(count), killer)
 					}
 					f.wantSettled(mq.DeadLettered, killer)
 					if !errors.Is(f.dead[0].Err, mq.ErrTooManyDeliveries) {
@@ -52,11 +53,11 @@ func TestAMessageThatKillsItsProcessTakesNoOtherWithIt(t *testing.T) {
 }
 
 // liveUntilKilled returns the messages that the process has not settled.
-func (f *flow) liveUntilKilled(queue []string, killer string, like delivery) []string {
+func (f *flow) liveUntilKilled(queue []string, like delivery, killers ...string) []string {
 	alive, kill := context.WithCancel(f.Context())
 	defer kill()
 	c, err := mq.NewBatch(f.deduper, func(_ context.Context, batch []string) error {
-		if time.Sleep(time.Second); slices.Contains(batch, killer) {
+		if time.Sleep(time.Second); slices.ContainsFunc(batch, func(m string) bool { return slices.Contains(killers, m) }) {
 			time.Sleep(time.Second)
 			kill()
 		}
@@ -74,7 +75,7 @@ func (f *flow) liveUntilKilled(queue []string, killer string, like delivery) []s
 			break
 		}
 	}
-	pass(time.Minute)
+	pass(time.Hour / 2)
 	f.Close()
 	return slices.DeleteFunc(queue, func(m string) bool {
 		return slices.Contains(f.verdicts[mq.Ack], m) || slices.Contains(f.verdicts[mq.DeadLettered], m)
@@ -96,13 +97,98 @@ func TestSuspectsRunOneAtATimeAndHoldUpNoOthers(t *testing.T) {
 	inFlow(t, func(f *flow) {
 		f.openBatches(slowly(time.Second))
 		f.addLike(delivery{Count: 2}, "once back")
-		f.addLike(delivery{Count: 4}, "b a c")
+		f.addLike(delivery{Count: 4}, "a b c")
 		pass(time.Second)
-		f.wantBatches("once back | a")
 		f.add("new ones")
 		pass(time.Second)
-		f.wantBatches("new ones | b")
+		if len(f.batches) != 4 || f.batches[0] != "once back" || f.batches[2] != "new ones" || len(f.batches[1]+f.batches[3]) != 2 {
+			t.Errorf("the handler got %q", f.batches)
+		}
 	})
+}
+
+func TestOnlyKillersBecomeDeadLettersAmongSeveralOrBesideALine(t *testing.T) {
+	for name, test := range map[string]struct {
+		queue, killers string
+		orderBy        func(string) string
+	}{
+		"two killers":   {words(10, 26), "m12 m23", nil},
+		"a long line":   {words(0, 100) + " killer", "killer", byLetter},
+		"two in a line": {words(10, 26), "m12 m23", byLetter},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inFlow(t, func(f *flow) {
+				f.config.OrderBy = test.orderBy
+				queue := strings.Fields(test.queue)
+				for count := 1; count <= 21; count++ {
+					queue = f.liveUntilKilled(queue, delivery{Count: count}, strings.Fields(test.killers)...)
+				}
+				if f.wantSettled(mq.DeadLettered, test.killers); len(queue) > 0 {
+					t.Errorf("%q are left", queue)
+				}
+			})
+		})
+	}
+}
+
+func TestThousandsOfSuspectsDoNotTakeATurnEach(t *testing.T) {
+	for _, ordered := range []bool{false, true} {
+		inFlow(t, func(f *flow) {
+			work := 100 * time.Millisecond
+			if f.broker.Ordered = ordered; ordered {
+				work = time.Millisecond
+			}
+			f.openBatches(slowly(work))
+			f.addLike(delivery{Count: 3}, words(0, 2000))
+			pass(15 * time.Second)
+			f.wantSettled(mq.Ack, words(0, 2000))
+		})
+	}
+}
+
+func TestASlowSuspectHoldsUpTheOthersOnlyForAWhile(t *testing.T) {
+	for _, stops := range []bool{false, true} {
+		inFlow(t, func(f *flow) {
+			f.openBatches(f.hangOn("slow"))
+			f.addLike(delivery{Count: 3}, "slow")
+			pass(time.Second)
+			f.addLike(delivery{Count: 3}, "a b")
+			if f.wantBatches("slow"); stops {
+				f.stop()
+				pass(0)
+				f.wantSettled(mq.Redeliver, "a b")
+				return
+			}
+			pass(10 * time.Second)
+			f.wantSettled(mq.Ack, "a b")
+		})
+	}
+}
+
+func TestRunOutlastsHeldLastDeliveriesAndReturnsWhatEndsIt(t *testing.T) {
+	for _, want := range []error{mq.ErrLastDelivery, mq.ErrDeadLetterClosed} {
+		onLine(t, func(l *line) {
+			l.work, l.config.DeadLetter, l.config.Concurrency = fails(io.EOF), nil, 1
+			isClosed := errors.Is(want, mq.ErrDeadLetterClosed)
+			if isClosed {
+				l.config.DeadLetter = func(context.Context, string, mq.Failure) error { return want }
+			}
+			ctx, cancel := context.WithTimeout(l.Context(), time.Hour)
+			defer cancel()
+			received := 0
+			err := l.consumer().Run(ctx, func(ctx context.Context) (delivery, func(mq.Verdict) error, error) {
+				if received == 3 {
+					<-ctx.Done()
+					return delivery{}, nil, ctx.Err()
+				}
+				received++
+				return delivery{ID: fmt.Sprint(received), Attempt: 1, Last: true}, func(mq.Verdict) error { return nil }, nil
+			})
+			if !errors.Is(err, want) || isClosed == (ctx.Err() != nil) || isClosed == (received == 3) {
+				t.Errorf("Run = %v after %d messages, and its context has the error %v", err, received, ctx.Err())
+			}
+		})
+	}
 }
 
 func TestAnExhaustedMessageThatIsDoneIsAcknowledged(t *testing.T) {
@@ -116,17 +202,16 @@ func TestAnExhaustedMessageThatIsDoneIsAcknowledged(t *testing.T) {
 	})
 }
 
-func TestWithNoDeadLetterAnExhaustedMessageRunsUnlessACrashWouldDropIt(t *testing.T) {
+func TestWithNoDeadLetterEveryDeliveryRuns(t *testing.T) {
 	inFlow(t, func(f *flow) {
 		f.config.DeadLetter = nil
 		f.openBatches(succeed)
-		f.addLike(delivery{Count: 20, Limit: 21}, "kept")
+		f.addLike(delivery{Count: 21, Limit: 21}, "worn")
 		f.addLike(delivery{Count: 20}, "unlimited")
 		f.addLike(delivery{Attempt: 5, Limit: 5, Last: true}, "last")
 		pass(time.Hour)
 		f.Close()
-		f.wantSettled(mq.Ack, "unlimited last")
-		f.wantSettled(mq.Redeliver, "kept")
+		f.wantSettled(mq.Ack, "worn unlimited last")
 	})
 }
 
@@ -148,7 +233,7 @@ func TestWithNoDeadLetterALastDeliveryIsTriedInPlaceAndTakesNoRoom(t *testing.T)
 		var failure error
 		f.config.DeadLetter, f.config.Prefetch = nil, 2
 		f.broker.Fail = func(err error) { failure = err }
-		passing, lasting := failOn("a", 20, with(io.EOF)), failOn("b", -1, with(mq.Permanent(io.EOF)))
+		passing, lasting := failOn("a", 20, with(io.EOF)), failOn("b", -1, with(io.EOF))
 		f.openSingles(func(ctx context.Context, one []string) error {
 			return errors.Join(passing(ctx, one), lasting(ctx, one))
 		})

@@ -8,13 +8,9 @@ import (
 	"time"
 
 	"github.com/dedup/dedup"
-	"github.com/dedup/dedup/internal/lease"
 	"github.com/dedup/dedup/mq/internal/callback"
 	"github.com/dedup/dedup/mq/internal/failure"
 )
-
-// hangGrace is how long a handler has to return once MaxRun has ended its context.
-const hangGrace = time.Second
 
 var errStopped = errors.New("mq: the consumer was stopped")
 
@@ -28,8 +24,8 @@ type try[M any] struct {
 
 	// begin reports whether the work may begin. From then on, shutdown no longer ends the claim's context.
 	begin func() bool
-	// hung gets a value if the handler outlasts its MaxRun.
-	hung chan struct{}
+	// hung gets a value if the handler outlasts its MaxRun; see hang.go.
+	hung chan map[string]bool
 
 	run // may be read once the Deduper has returned
 
@@ -70,7 +66,7 @@ func (c *Consumer[M]) try(ctx context.Context, batch []*message[M], ordered bool
 		return
 	}
 	claim, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	t := &try[M]{Consumer: c, ctx: ctx, batch: batch, ordered: ordered, begin: context.AfterFunc(ctx, cancel), hung: make(chan struct{}, 1)}
+	t := &try[M]{Consumer: c, ctx: ctx, batch: batch, ordered: ordered, begin: context.AfterFunc(ctx, cancel), hung: make(chan map[string]bool, 1)}
 	answer := make(chan []error, 1)
 	go func() {
 		defer cancel()
@@ -84,8 +80,8 @@ func (c *Consumer[M]) try(ctx context.Context, batch []*message[M], ordered bool
 	select {
 	case errs := <-answer:
 		t.conclude(errs)
-	case <-t.hung:
-		t.concludeHang()
+	case acked := <-t.hung:
+		t.concludeHang(acked)
 	}
 }
 
@@ -115,7 +111,7 @@ func (t *try[M]) call(work context.Context, given []*message[M]) {
 
 	if late, ok := err.(*failure.AfterAcks); ok { //nolint:errorlint // an adapter returns it as it is
 		err = late.Err
-		if t.batcher != nil && !t.rollsBack {
+		if t.heedsAcks() {
 			t.acked = late.Acked
 		}
 	}
@@ -149,15 +145,13 @@ func (t *try[M]) runHandler(work context.Context, given []*message[M]) error {
 		countEnd = sync.OnceFunc(func() { t.ended.Add(1) })
 	}
 	defer countEnd()
-	if limit, hasLimit := lease.GivenUpAt(work); hasLimit {
-		alarm := time.AfterFunc(time.Until(limit)+hangGrace, func() {
-			countEnd()
-			t.hung <- struct{}{}
-		})
-		defer alarm.Stop()
-	}
+	work, returned := t.watchForHang(work, given, countEnd)
+	defer returned()
 	return callback.Recovered(func() error { return t.handle(work, messages) })
 }
+
+// heedsAcks reports whether a message that the handler has acknowledged is done, whatever becomes of its batch.
+func (c *Consumer[M]) heedsAcks() bool { return c.batcher != nil && !c.rollsBack }
 
 func (r *run) isAcked(place int) bool {
 	_, found := slices.BinarySearch(r.acked, place)

@@ -2,6 +2,7 @@ package mq
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"github.com/dedup/dedup/mq/internal/callback"
@@ -12,7 +13,8 @@ import (
 
 // advance must follow each change of the schedule. It needs s.mu.
 func (s *Stream[M]) advance() {
-	if s.handBack(); !s.recruiting && s.schedule.hasReady() {
+	s.handBack()
+	if !s.recruiting && s.schedule.hasReady() {
 		s.recruiting = true
 		s.goroutines.Go(s.work)
 	}
@@ -22,10 +24,12 @@ func (s *Stream[M]) advance() {
 func (s *Stream[M]) work() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.recruiting = false; !s.recruiting; {
+	s.recruiting = false
+	for !s.recruiting {
 		// What is still ready after a shutdown is on its last delivery.
 		stopped := s.ctx.Err() != nil
-		if s.handBack(); !s.schedule.hasReady() {
+		s.handBack()
+		if !s.schedule.hasReady() {
 			return
 		}
 		patience := s.contextOf(stopped)
@@ -33,7 +37,8 @@ func (s *Stream[M]) work() {
 		s.mu.Unlock()
 		hasTurn := s.consumer.acquire(patience)
 		s.mu.Lock()
-		if s.recruiting = false; hasTurn {
+		s.recruiting = false
+		if hasTurn {
 			s.tryNext()
 		}
 	}
@@ -50,15 +55,17 @@ func (s *Stream[M]) tryNext() {
 	}
 	s.advance()
 	ctx, kind := s.contextOf(batch[0].Last), batch[0].class
+	endWatch := func() {}
+	if kind.suspect {
+		endWatch = s.watchSuspects(batch)
+	}
 	func() {
 		s.mu.Unlock()
 		defer s.mu.Lock()
 		s.consumer.try(ctx, batch, s.schedule.ordered)
 	}()
 
-	if kind.suspect {
-		s.schedule.suspects.running = false
-	}
+	endWatch()
 	if kind.history != hasFailed {
 		s.schedule.window.adjust(progressOf(batch), s.consumer.config.MaxBatch)
 	}
@@ -94,6 +101,36 @@ func (s *Stream[M]) resumeAfter(ctx context.Context, pause time.Duration, messag
 	for _, m := range messages {
 		s.schedule.wait(m)
 	}
+	s.advance()
+}
+
+// watchSuspects frees the places of a batch of suspects when its try takes too long, or
+// else at the call of end. Both it and end need s.mu.
+func (s *Stream[M]) watchSuspects(batch []*message[M]) (end func()) {
+	suspects := &s.schedule.suspects
+	freePlaces := sync.OnceFunc(func() { suspects.running -= len(batch) })
+	patience := time.AfterFunc(suspectPatience, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		freePlaces()
+		s.advance()
+	})
+	return func() {
+		patience.Stop()
+		freePlaces()
+		for _, m := range batch {
+			if !m.class.suspect {
+				suspects.survived++
+			}
+		}
+	}
+}
+
+// awaitShutdown hands back the messages for which no goroutine is waiting, such as suspects behind a running one.
+func (s *Stream[M]) awaitShutdown() {
+	<-s.ctx.Done()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.advance()
 }
 

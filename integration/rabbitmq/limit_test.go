@@ -162,7 +162,7 @@ func (b broker) lastRun(t *testing.T) {
 		b.crash(t, queue, returns)
 		return queue
 	}
-	wantHandled(t, b.defaultConn(t), worn(nearLimit), nil, 0)
+	wantHandled(t, b.defaultConn(t), worn(nearLimit), deduprabbit.RejectToDLX, 0)
 
 	mustNotRun := func(context.Context, amqp.Delivery) error {
 		t.Error("the handler ran, and another crash could have lost the message")
@@ -173,16 +173,20 @@ func (b broker) lastRun(t *testing.T) {
 	b.awaitReady(t, dead, 1)
 	must(t, consumer.stop(t))
 
-	tried := make(chan struct{}, 1)
-	g, queue := storetest.Open(t, "memory://", dedup.WithObserver(func(_ context.Context, e dedup.Event) {
-		if e.Op == dedup.OpDo {
-			notify(tried)
+	// With no DeadLetter it gets all its deliveries again, and looks as it did.
+	for _, returns := range []int{nearLimit + 1, defaultLimit} {
+		queue, got := worn(returns), make(chan amqp.Delivery, 2)
+		consumer = start(t, g, b.defaultConn(t), queue, func(_ context.Context, d amqp.Delivery) error {
+			got <- d
+			return mq.RetryAfter(errors.New("not yet"), time.Hour)
+		}, oneSlot(nil))
+		if d := receive(t, "the copy", got); d.Redelivered || d.Exchange != queue || d.RoutingKey != "" || d.MessageId != "a" || d.Headers["Dedup-Renewed"] != nil {
+			t.Errorf("the handler got %+v", d)
 		}
-	})), worn(nearLimit+1)
-	consumer = start(t, g, b.connectAs(t, "4.0.5"), queue, mustNotRun, oneSlot(nil))
-	receive(t, "the message to be held", tried)
-	wantNearLimit(t, consumer.stop(t))
-	b.awaitReady(t, queue, 1)
+		must(t, consumer.stop(t))
+		b.crash(t, queue, 2)
+		b.awaitReady(t, queue, 1)
+	}
 }
 
 func (b broker) stopsAtRisk(t *testing.T) {

@@ -75,7 +75,7 @@ func isolatedBatch(handle func(context.Context, []jetstream.Msg) error) func(con
 		for i, msg := range batch {
 			batch[i] = &notedAcks{msg, &intents[i]}
 		}
-		return intent.RunBatch(intents, func() error { return handle(ctx, batch) })
+		return intent.RunBatch(ctx, intents, func() error { return handle(ctx, batch) })
 	}
 }
 

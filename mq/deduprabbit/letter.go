@@ -10,19 +10,25 @@ import (
 	"github.com/dedup/dedup/mq"
 )
 
-// letterOf returns a copy of m whose properties fit into one frame, or are as they come if frameMax is 0.
-// The server closes the connection of a publisher who sends a larger frame.
-func letterOf(m amqp.Delivery, failure mq.Failure, frameMax int) amqp.Publishing {
+// publishingOf returns a persistent copy of m that does not expire.
+func publishingOf(m amqp.Delivery) amqp.Publishing {
 	headers := amqp.Table{}
 	maps.Copy(headers, m.Headers)
-	maps.Copy(headers, amqp.Table{mq.ErrorHeader: failure.Summary(), "Dedup-Exchange": m.Exchange, "Dedup-Routing-Key": m.RoutingKey})
 	delete(headers, "CC")          // it would route the copy to other queues too
-	delete(headers, returnsHeader) // it belongs to the queue that the message is leaving
-	letter := amqp.Publishing{
+	delete(headers, returnsHeader) // it counts for the original
+	return amqp.Publishing{
 		Headers: headers, Body: m.Body, DeliveryMode: amqp.Persistent, MessageId: m.MessageId,
 		ContentType: m.ContentType, ContentEncoding: m.ContentEncoding, Priority: m.Priority,
 		CorrelationId: m.CorrelationId, ReplyTo: m.ReplyTo, Timestamp: m.Timestamp, Type: m.Type, AppId: m.AppId,
 	}
+}
+
+// letterOf returns a dead letter whose properties fit into one frame, unless frameMax is 0.
+// The server closes the connection of a publisher who sends a larger frame.
+func letterOf(m amqp.Delivery, failure mq.Failure, frameMax int) amqp.Publishing {
+	letter := publishingOf(m)
+	headers := letter.Headers
+	maps.Copy(headers, amqp.Table{mq.ErrorHeader: failure.Summary(), "Dedup-Exchange": m.Exchange, "Dedup-Routing-Key": m.RoutingKey})
 	if frameMax <= 0 || frameSizeOf(letter) <= frameMax {
 		return letter
 	}
@@ -48,7 +54,7 @@ func frameSizeOf(letter amqp.Publishing) int {
 		deliveryMode = 1
 	)
 	size := framing + contentStart + deliveryMode + tableSize(letter.Headers)
-	for _, text := range []string{letter.ContentType, letter.ContentEncoding, letter.CorrelationId, letter.ReplyTo, letter.MessageId, letter.Type, letter.AppId} {
+	for _, text := range []string{letter.ContentType, letter.ContentEncoding, letter.CorrelationId, letter.ReplyTo, letter.Expiration, letter.MessageId, letter.Type, letter.AppId} {
 		if text != "" {
 			size += 1 + len(text)
 		}

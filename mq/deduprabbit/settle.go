@@ -61,7 +61,7 @@ func isolatedBatch(handle func(context.Context, []amqp.Delivery) error) func(con
 		for i, message := range batch {
 			batch[i] = copyOf(message, noted[:i+1])
 		}
-		return intent.RunBatch(noted, func() error { return handle(ctx, batch) })
+		return intent.RunBatch(ctx, noted, func() error { return handle(ctx, batch) })
 	}
 }
 

@@ -107,6 +107,10 @@ func (s *subscription) serve(ctx context.Context, stop context.CancelFunc) error
 		return nil
 	}})
 	for message := range deliveries {
+		message = asOriginal(message)
+		if s.needsRenewal(message) && s.renew(ctx, message) {
+			continue
+		}
 		if s.working.TryRLock() {
 			message.Acknowledger = &settlement{channel: channel, tag: message.DeliveryTag}
 			count, limit := deliveriesOf(message)

@@ -3,6 +3,7 @@
 package intent
 
 import (
+	"context"
 	"errors"
 	"maps"
 	"sync/atomic"
@@ -55,22 +56,26 @@ func (i *Intent) isAck() bool {
 
 // RunBatch runs a batch's handler, and adds the intent for each message to what that returns. Its
 // acks count also if it panics, but not against an error that names the message.
-func RunBatch(intents []Intent, handle func() error) error {
+func RunBatch(ctx context.Context, intents []Intent, handle func() error) error {
+	failure.ShowAcks(ctx, func() []int { return ackedOf(intents) })
 	err := callback.Recovered(handle)
 	result := results(err, intents)
 	if err == nil || failure.NamesMessages(err) {
 		return result
 	}
-	var acked []int
+	if acked := ackedOf(intents); len(acked) > 0 {
+		return &failure.AfterAcks{Err: result, Acked: acked}
+	}
+	return result
+}
+
+func ackedOf(intents []Intent) (indexes []int) {
 	for i := range intents {
 		if intents[i].isAck() {
-			acked = append(acked, i)
+			indexes = append(indexes, i)
 		}
 	}
-	if len(acked) == 0 {
-		return result
-	}
-	return &failure.AfterAcks{Err: result, Acked: acked}
+	return indexes
 }
 
 func results(err error, intents []Intent) error {
