@@ -24,9 +24,10 @@ type Consumer[M any] struct {
 	handle  func(context.Context, []M) error
 	config  Config[M]
 
-	rollsBack   bool // the Deduper undoes work that fails
-	resumable   bool
-	runPrefetch int // what Run holds at most
+	rollsBack    bool // the Deduper undoes work that fails
+	resumable    bool
+	isForBatches bool // the handler takes a slice
+	runPrefetch  int  // what Run holds at most
 
 	running       chan struct{} // has a value for each try that is under way
 	deadLettering chan struct{} // and this for each call of DeadLetter
@@ -73,6 +74,7 @@ func NewBatch[M any](deduper Deduper, handle func(context.Context, []M) error, c
 	config.MaxBatch = cmp.Or(config.MaxBatch, 500)
 	c := newConsumer(deduper, func(ctx context.Context, batch []M) error { return handle(call.Unscoped(ctx), batch) }, config)
 	c.batcher = batcher
+	c.isForBatches = true
 	return c, nil
 }
 

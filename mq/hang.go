@@ -17,7 +17,7 @@ const (
 	hangGrace = time.Second
 
 	// mostLeftBehind bounds the memory that hanging handlers take. Beyond it, one keeps its place and its messages.
-	mostLeftBehind = 100
+	mostLeftBehind = 1000
 )
 
 var errHung = errors.New("mq: the handler has not returned, though its MaxRun is over")
@@ -25,13 +25,18 @@ var errHung = errors.New("mq: the handler has not returned, though its MaxRun is
 // watchForHang returns the context for a handler, and a function to call when that has returned.
 // If it hangs instead, onHang is called, and t.hung gets the keys of the messages that it has acknowledged.
 func (t *try[M]) watchForHang(work context.Context, given []*message[M], onHang func()) (_ context.Context, returned func()) {
+	ackedSoFar := func() []int { return nil }
+	if t.isForBatches {
+		// Also with no limit, or a consumer that runs inside another's handler would answer that one's watch.
+		work, ackedSoFar = failure.WatchAcks(work)
+	}
 	limit, hasLimit := lease.GivenUpAt(work)
 	if !hasLimit {
 		return work, func() {}
 	}
-	work, ackedSoFar := failure.WatchAcks(work)
 	alarm := time.AfterFunc(time.Until(limit)+hangGrace, func() {
 		if t.leftBehind.Add(1) > mostLeftBehind {
+			t.logOf(given[0]).ErrorContext(t.ctx, "dedup: a handler hangs beyond MaxRun, and keeps its messages, since too many hang already; restart the process")
 			return
 		}
 		acked := map[string]bool{}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -86,12 +87,12 @@ func TestOnlySoManyHandlersAreLeftBehind(t *testing.T) {
 			return io.EOF
 		})
 		f.add("a")
-		for _, want := range []int{101, 202} {
-			pass(24 * time.Hour)
-			if len(f.batches) != want {
+		for _, want := range []int{1001, 2002} {
+			pass(100 * time.Hour)
+			if len(f.batches) != want || !strings.Contains(f.log.String(), "too many hang") {
 				t.Errorf("%d handlers have begun, want %d", len(f.batches), want)
 			}
-			for range 101 {
+			for range 1001 {
 				release <- struct{}{}
 			}
 		}
@@ -118,5 +119,23 @@ func TestAHandlerThatWasLeftBehindStillHasItsSuccessRecorded(t *testing.T) {
 		pass(time.Hour)
 		f.wantBatches("a b")
 		f.wantSettled(mq.Ack, "a b")
+	})
+}
+
+func TestTheAcksOfAConsumerInsideAHandlerAreNotThatHandlers(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		inner, err := mq.NewBatch(f.g, acking(func(_ []string, ack func(int)) error {
+			ack(0)
+			return nil
+		}), mq.Config[string]{Name: "inner"})
+		must(t, err)
+		f.config.Options = []dedup.CallOption{dedup.MaxRun(maxRun)}
+		f.openBatches(func(ctx context.Context, batch []string) error {
+			inner.Process(ctx, delivery{ID: "other"})
+			return f.hangOn("a")(ctx, batch)
+		})
+		f.addLike(delivery{Count: 1}, "a")
+		pass(2 * maxRun)
+		f.wantSettled(mq.Redeliver, "a")
 	})
 }

@@ -35,6 +35,7 @@ type Config[M any] struct {
 	// DeadLetter sets aside a message that cannot be handled. It returns nil only once
 	// the message is safe, and is called again until then. If it is nil, such a message
 	// is logged and never acknowledged, and tried again for as long as the consumer runs.
+	// Only a [Permanent] failure of a delivery that is the Last is left to the broker.
 	// The context of a call ends after 30 s, or after 5 s of a shutdown. An error that
 	// wraps [ErrDeadLetterClosed] stops the consumer.
 	DeadLetter func(ctx context.Context, message M, failure Failure) error
@@ -66,7 +67,7 @@ type Config[M any] struct {
 
 	// OrderBy makes messages with the same value run in the order in which this process has received
 	// them, and others side by side. "" is a value. A message that fails is retried in place, and
-	// holds up those that follow it until it is done or a dead letter. Once those fill Prefetch, all wait.
+	// holds up those that follow it until it is done, a dead letter, or left to the broker. Once those fill Prefetch, all wait.
 	OrderBy func(M) string
 
 	// Skip picks messages that are acknowledged with no id and no handler, such as tombstones.

@@ -95,7 +95,7 @@ func (c *Consumer[M]) Open(ctx context.Context, broker Broker[M]) *Stream[M] {
 func (s *Stream[M]) Room() int {
 	for s.ctx.Err() == nil {
 		s.mu.Lock()
-		room := s.consumer.config.Prefetch - int(s.added-s.settled) + s.parked
+		room := s.room()
 		s.mu.Unlock()
 		if room > 0 {
 			return room
@@ -107,6 +107,9 @@ func (s *Stream[M]) Room() int {
 	}
 	return 0
 }
+
+// room needs s.mu.
+func (s *Stream[M]) room() int { return s.consumer.config.Prefetch - int(s.added-s.settled) + s.parked }
 
 func (s *Stream[M]) announceRoom() {
 	select {
@@ -149,6 +152,9 @@ func (s *Stream[M]) Add(deliveries ...Delivery[M]) {
 			continue
 		}
 		s.admit(m)
+	}
+	if s.room() <= 0 {
+		s.schedule.suspects.gathering = false // no more can come
 	}
 	s.advance()
 }

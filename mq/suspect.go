@@ -39,6 +39,10 @@ const (
 	// that the process has outlived, one more may run at a time, and one that has run for suspectPatience frees its place.
 	survivorsPerPlace = 16
 	suspectPatience   = 10 * time.Second
+
+	// strictRounds are the last deliveries before a dead letter, on which a slow suspect keeps its
+	// place. The killer could otherwise always begin beside it, and it would never finish.
+	strictRounds = 4
 )
 
 // finalDelivery returns the count at which a message that is not done is given up.

@@ -131,6 +131,25 @@ func TestOnlyKillersBecomeDeadLettersAmongSeveralOrBesideALine(t *testing.T) {
 	}
 }
 
+func TestOnItsLastRoundsASlowSuspectHasNoOtherBesideIt(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.openBatches(slowly(time.Minute))
+		f.addLike(delivery{Count: 16}, "a b")
+		if pass(time.Minute); len(f.batches) != 1 {
+			t.Errorf("the handler got %q", f.batches)
+		}
+	})
+}
+
+func TestSuspectsDoNotWaitForOthersThatHaveNoRoom(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.config.Concurrency = 1
+		f.openSingles(succeed)
+		f.addLike(delivery{Count: 3}, "a")
+		f.wantSettled(mq.Ack, "a")
+	})
+}
+
 func TestThousandsOfSuspectsDoNotTakeATurnEach(t *testing.T) {
 	for _, ordered := range []bool{false, true} {
 		inFlow(t, func(f *flow) {

@@ -112,6 +112,9 @@ func (s *Stream[M]) watchSuspects(batch []*message[M]) (end func()) {
 	patience := time.AfterFunc(suspectPatience, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
+		if suspects.roundsLeft <= strictRounds && s.consumer.config.DeadLetter != nil {
+			return
+		}
 		freePlaces()
 		s.advance()
 	})

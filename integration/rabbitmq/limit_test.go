@@ -185,6 +185,18 @@ func (b broker) lastRun(t *testing.T) {
 		}
 		must(t, consumer.stop(t))
 		b.crash(t, queue, 2)
+
+		// A dead-letter exchange would route the copy by another key than its original.
+		rejected := make(chan error, 1)
+		config := oneSlot(func(ctx context.Context, d amqp.Delivery, f mq.Failure) error {
+			err := deduprabbit.RejectToDLX(ctx, d, f)
+			rejected <- err
+			<-ctx.Done()
+			return err
+		})
+		consumer = start(t, g, b.defaultConn(t), queue, refuse, config)
+		wantError(t, receive(t, "the rejection", rejected), "queued afresh")
+		must(t, consumer.stop(t))
 		b.awaitReady(t, queue, 1)
 	}
 }

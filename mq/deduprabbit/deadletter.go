@@ -77,7 +77,7 @@ func publish(ctx context.Context, channel *amqp.Channel, queue string, letter am
 	case err != nil:
 		return err
 	case !confirmation.Wait():
-		return fmt.Errorf("deduprabbit: the queue %q did not take the dead letter", queue)
+		return fmt.Errorf("deduprabbit: the queue %q did not take the message", queue)
 	case len(returned) > 0: // a return comes before its confirmation
 		return fmt.Errorf("deduprabbit: there is no queue %q", queue)
 	}
@@ -91,7 +91,11 @@ func publish(ctx context.Context, channel *amqp.Channel, queue string, letter am
 // A message that is only near its delivery limit goes back to the queue instead, which
 // passes it to the same exchange if it does reach the limit.
 func RejectToDLX(ctx context.Context, message amqp.Delivery, failure mq.Failure) error {
-	if s, ok := message.Acknowledger.(*settlement); ok && errors.Is(failure.Err, ErrNearDeliveryLimit) {
+	s, isOurs := message.Acknowledger.(*settlement)
+	if isOurs && s.isRenewed {
+		return errRenewed
+	}
+	if isOurs && errors.Is(failure.Err, ErrNearDeliveryLimit) {
 		s.leave()
 		return nil
 	}

@@ -5,7 +5,7 @@
 // it uses up none of a quorum queue's delivery limit. Only a handler that hangs beyond MaxRun sends it back, once.
 //
 // A crash does use up one delivery of each held message, and before RabbitMQ 4.3 so does
-// a clean stop. So messages that have come back twice run one at a time, and one that has come back
+// a clean stop. So messages that have come back twice run apart from each other, and one that has come back
 // 19 times becomes a dead letter, or with no DeadLetter is queued afresh. A client cannot read the limit, so that fits RabbitMQ 4's default
 // of 20. Give a quorum queue with a lower limit a dead-letter exchange.
 package deduprabbit

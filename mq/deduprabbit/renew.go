@@ -2,6 +2,7 @@ package deduprabbit
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"time"
@@ -17,12 +18,18 @@ const (
 	renewedHeader = "Dedup-Renewed"
 
 	renewTimeout = 5 * time.Second
+
+	// renewPause follows a renewal that has timed out, as in a memory alarm. Each would hold up the messages behind it.
+	renewPause = time.Minute
 )
+
+var errRenewed = errors.New("deduprabbit: the message was queued afresh under the queue's name, which a dead-letter exchange may route nowhere; use DeadLetterTo until it is gone")
 
 // needsRenewal leaves out a message with a UserId, which the server lets only that user publish.
 func (s *subscription) needsRenewal(message amqp.Delivery) bool {
 	count, limit := deliveriesOf(message)
-	return s.consumer.Config().DeadLetter == nil && limit > 0 && count >= limit-1 && message.UserId == ""
+	isWorn := limit > 0 && count >= limit-1
+	return isWorn && s.consumer.Config().DeadLetter == nil && message.UserId == "" && time.Now().After(s.noRenewalUntil)
 }
 
 // renew replaces a message by a copy, and reports whether that has succeeded. If not, the message is handled as usual.
@@ -44,6 +51,7 @@ func (s *subscription) renew(ctx context.Context, message amqp.Delivery) bool {
 	case err = <-result:
 	case <-ctx.Done():
 		err = ctx.Err()
+		s.noRenewalUntil = time.Now().Add(renewPause)
 	}
 
 	log := s.log.With("id", fmt.Sprintf("%.200s", message.MessageId))
@@ -57,14 +65,14 @@ func (s *subscription) renew(ctx context.Context, message amqp.Delivery) bool {
 }
 
 // asOriginal gives a copy from renew its original's exchange and routing key back.
-func asOriginal(message amqp.Delivery) amqp.Delivery {
+func asOriginal(message amqp.Delivery) (_ amqp.Delivery, isCopy bool) {
 	route, _ := message.Headers[renewedHeader].([]any)
 	if len(route) != 2 || message.Exchange != "" {
-		return message
+		return message, false
 	}
 	message.Exchange, _ = route[0].(string)
 	message.RoutingKey, _ = route[1].(string)
 	message.Headers = maps.Clone(message.Headers)
 	delete(message.Headers, renewedHeader)
-	return message
+	return message, true
 }

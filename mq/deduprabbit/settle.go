@@ -24,6 +24,8 @@ type settlement struct {
 
 	// failedAtStop is set when Config.DeadLetter has failed for this delivery after the stop.
 	failedAtStop bool
+
+	isRenewed bool // the server knows it by another routing key; see renew.go
 }
 
 // leave keeps all later answers from being sent, so that the message goes back with the rest at the stop.

@@ -42,6 +42,8 @@ type subscription struct {
 
 	// endangered is set when a message goes back to the queue near its delivery limit.
 	endangered atomic.Bool
+
+	noRenewalUntil time.Time // only serve uses it
 }
 
 // run waits for the user's code without limit, and for the server only so long. Any call of the
@@ -107,12 +109,12 @@ func (s *subscription) serve(ctx context.Context, stop context.CancelFunc) error
 		return nil
 	}})
 	for message := range deliveries {
-		message = asOriginal(message)
+		message, isRenewed := asOriginal(message)
 		if s.needsRenewal(message) && s.renew(ctx, message) {
 			continue
 		}
 		if s.working.TryRLock() {
-			message.Acknowledger = &settlement{channel: channel, tag: message.DeliveryTag}
+			message.Acknowledger = &settlement{channel: channel, tag: message.DeliveryTag, isRenewed: isRenewed}
 			count, limit := deliveriesOf(message)
 			stream.Add(mq.Delivery[amqp.Delivery]{Message: message, Source: s.queue, ID: message.MessageId, Count: count, Limit: limit})
 		} else if s.atRisk(channel, message) {

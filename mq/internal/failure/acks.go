@@ -22,8 +22,7 @@ func WatchAcks(ctx context.Context) (_ context.Context, soFar func() []int) {
 	}
 }
 
-// ShowAcks answers the [WatchAcks] of ctx, if there is one and nothing has answered it. A later
-// call comes from a consumer inside the handler.
+// ShowAcks answers the [WatchAcks] of ctx, if there is one and nothing has answered it.
 func ShowAcks(ctx context.Context, list func() []int) {
 	if source, isWatched := ctx.Value(acksKey{}).(*acksSource); isWatched {
 		source.CompareAndSwap(nil, &list)
