@@ -25,6 +25,7 @@ type message[M any] struct {
 	doubt      error // of a commit that may have succeeded
 	exhausted  bool  // it has come back too often to be run again
 	roundsLeft int   // deliveries before that, if it is a suspect
+	urgent     bool  // new messages wait for this suspect
 	parked     bool  // it does not count against Prefetch
 
 	slowSplits int // of its batches in a row that were followed by a pause

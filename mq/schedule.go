@@ -101,6 +101,9 @@ func (s *schedule[M]) remove(m *message[M]) {
 }
 
 func (s *schedule[M]) hasReady() bool {
+	if s.suspects.goFirst() {
+		return s.suspects.hasReady()
+	}
 	return s.suspects.hasReady() || slices.ContainsFunc(s.ready, func(q *queue[M]) bool { return q.Len() > 0 })
 }
 
@@ -108,6 +111,9 @@ func (s *schedule[M]) hasReady() bool {
 func (s *schedule[M]) take() (batch []*message[M]) {
 	if s.suspects.hasReady() {
 		return s.suspects.take()
+	}
+	if s.suspects.goFirst() {
+		return nil
 	}
 	var firsts *queue[M]
 	for _, q := range s.ready {

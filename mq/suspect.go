@@ -40,9 +40,13 @@ const (
 	survivorsPerPlace = 16
 	suspectPatience   = 10 * time.Second
 
-	// strictRounds are the last deliveries before a dead letter, on which a slow suspect keeps its
-	// place. The killer could otherwise always begin beside it, and it would never finish.
+	// strictRounds are the last deliveries before a dead letter. A suspect then goes before the others, and
+	// keeps its place however slow it is. The killer could otherwise always begin beside it, and it would never finish.
 	strictRounds = 4
+
+	// From urgentDelivery on, new messages wait for the suspects. In a loop of crashes that new messages
+	// cause, the suspects would otherwise never have their turn, and become dead letters.
+	urgentDelivery = 8
 )
 
 // finalDelivery returns the count at which a message that is not done is given up.
@@ -75,6 +79,8 @@ func (c *Consumer[M]) weighDeliveries(m *message[M], mustWait bool) {
 	case m.Count >= min(first, final-suspectRounds):
 		m.class.suspect = true
 		m.roundsLeft = final - m.Count
+		// With no DeadLetter and no limit, nothing is at stake, and its failures may have sent it back.
+		m.urgent = m.Count >= urgentDelivery && (c.config.DeadLetter != nil || m.Limit > 0)
 	}
 }
 
@@ -99,6 +105,7 @@ type suspects[M any] struct {
 	gathering  bool
 	running    int
 	survived   int
+	urgent     bool // one of those that wait is, and none has outlasted suspectPatience since it came
 }
 
 type ranked[M any] struct {
@@ -112,6 +119,7 @@ func (s *suspects[M]) arrive(m *message[M], ordered bool) (isFirst bool) {
 	if isFirst {
 		*s = suspects[M]{gathering: true, roundsLeft: m.roundsLeft}
 	}
+	s.urgent = s.urgent || m.urgent
 	// Later arrivals leave the order alone, so that none can have thousands sorted again.
 	if s.gathering && m.roundsLeft < s.roundsLeft {
 		s.roundsLeft = m.roundsLeft
@@ -133,13 +141,23 @@ func (s *suspects[M]) add(m *message[M], ordered bool) {
 	shuffle, isReversed := (s.roundsLeft+1)>>1, s.roundsLeft&1 == 1
 	r := ranked[M]{m, sha256.Sum256(fmt.Append(nil, shuffle, name))}
 	at, _ := slices.BinarySearchFunc(s.waiting, r, func(a, b ranked[M]) int {
-		if isReversed {
-			a, b = b, a
+		aIsLate, bIsLate := a.roundsLeft <= strictRounds, b.roundsLeft <= strictRounds
+		switch {
+		case aIsLate && !bIsLate:
+			return 1
+		case bIsLate && !aIsLate:
+			return -1
+		case isReversed:
+			return bytes.Compare(b.rank[:], a.rank[:])
+		default:
+			return bytes.Compare(a.rank[:], b.rank[:])
 		}
-		return bytes.Compare(a.rank[:], b.rank[:])
 	})
 	s.waiting = slices.Insert(s.waiting, at, r)
 }
+
+// goFirst reports whether other messages must wait.
+func (s *suspects[M]) goFirst() bool { return s.urgent && len(s.waiting) > 0 }
 
 func (s *suspects[M]) freePlaces() int { return 1 + s.survived/survivorsPerPlace - s.running }
 

@@ -141,6 +141,19 @@ func TestOnItsLastRoundsASlowSuspectHasNoOtherBesideIt(t *testing.T) {
 	})
 }
 
+func TestSuspectsThatKeepComingBackGoBeforeNewMessagesForAWhile(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.openBatches(slowly(time.Minute))
+		f.addLike(delivery{Count: 15}, "b c d e f g h")
+		f.addLike(delivery{Count: 16}, "a")
+		f.add("new")
+		pass(10 * time.Second)
+		f.wantBatches("a")
+		pass(time.Second)
+		f.wantBatches("new")
+	})
+}
+
 func TestSuspectsDoNotWaitForOthersThatHaveNoRoom(t *testing.T) {
 	inFlow(t, func(f *flow) {
 		f.config.Concurrency = 1

@@ -112,10 +112,10 @@ func (s *Stream[M]) watchSuspects(batch []*message[M]) (end func()) {
 	patience := time.AfterFunc(suspectPatience, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if suspects.roundsLeft <= strictRounds && s.consumer.config.DeadLetter != nil {
-			return
+		suspects.urgent = false
+		if suspects.roundsLeft > strictRounds || s.consumer.config.DeadLetter == nil {
+			freePlaces()
 		}
-		freePlaces()
 		s.advance()
 	})
 	return func() {

@@ -121,9 +121,7 @@ func (a Adapter[M]) runChild(e errand) error {
 	}
 	job := Job[M]{Addr: e.Addr, Topic: e.Topic, Name: Names[0], Deduper: deduper, Config: ConfigOf[M](Names[0], nil), DeadLetters: true}
 	job.Config.Concurrency, job.Config.MaxBatch = concurrency, maxBatch
-	if e.HasKiller {
-		job.Config.Logger = slog.New(slog.NewTextHandler(deadLetterWatch{}, nil))
-	}
+	job.Config.Logger = slog.New(slog.NewTextHandler(deadLetterWatch{}, nil))
 	if e.Ordered {
 		job.Config.OrderBy = func(m M) string { return keyOf(a.Body(m)) }
 	}

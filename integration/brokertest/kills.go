@@ -114,6 +114,9 @@ func (s Suite[M]) runWithKills(t *testing.T, e errand) *crew {
 		})
 	}
 	s.drain(t, e.Topic, Names[0], stop, c.start)
+	if c.hasDeadLetter {
+		t.Error("a message has become a dead letter, though none was to blame for the kills")
+	}
 	return c
 }
 
