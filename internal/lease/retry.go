@@ -176,6 +176,10 @@ func (b *backoff) next() time.Duration {
 
 // sleep reports false if ctx has ended.
 func sleep(ctx context.Context, d time.Duration) bool {
+	// A timer that is due at once is needless, and two of those can crash Go's race detector under testing/synctest.
+	if d <= 0 {
+		return ctx.Err() == nil
+	}
 	select {
 	case <-time.After(d):
 	case <-ctx.Done():

@@ -38,6 +38,10 @@ func Outlive(ctx context.Context, while time.Duration) (context.Context, context
 
 // Sleep reports false if ctx has ended.
 func Sleep(ctx context.Context, d time.Duration) bool {
+	// A timer that is due at once is needless, and two of those can crash Go's race detector under testing/synctest.
+	if d <= 0 {
+		return ctx.Err() == nil
+	}
 	select {
 	case <-time.After(d):
 	case <-ctx.Done():
