@@ -23,8 +23,7 @@ type message[M any] struct {
 	warned     bool  // those have been logged
 	spared     bool  // this attempt has had a run that did not count
 	doubt      error // of a commit that may have succeeded
-	exhausted  bool  // it has come back too often to be run again
-	roundsLeft int   // deliveries before that, if it is a suspect
+	roundsLeft int   // deliveries before it is given up, if it is a suspect
 	urgent     bool  // new messages wait for this suspect
 	parked     bool  // it does not count against Prefetch
 
@@ -35,7 +34,7 @@ type message[M any] struct {
 
 // refusal returns the error that stands in for the handler's run if the message's key is free, or nil.
 func (m *message[M]) refusal() error {
-	if m.exhausted {
+	if m.class.exhausted {
 		return Permanent(ErrTooManyDeliveries)
 	}
 	return m.doubt // with a free key, that commit did fail

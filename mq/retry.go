@@ -79,7 +79,7 @@ func (c *Consumer[M]) afterFailure(ctx context.Context, m *message[M], ordered b
 	m.attempt++
 	m.spared = false
 	m.class.history = hasFailed
-	if m.broken == nil && !m.exhausted {
+	if m.broken == nil {
 		m.class.limit = c.config.MaxBatch
 	}
 	return Verdict{}, false

@@ -35,7 +35,10 @@ type class struct {
 	limit   int  // of the batch's size, which shrinks in the search for a failing message
 	last    bool // a shutdown gives them more time
 	history history
-	suspect bool // see suspect.go
+
+	// suspect.go sets these two.
+	suspect   bool
+	exhausted bool // it has come back too often to be run again
 }
 
 // A history keeps a message apart from others whose batches it would probably spoil.
@@ -102,13 +105,19 @@ func (s *schedule[M]) remove(m *message[M]) {
 
 func (s *schedule[M]) hasReady() bool {
 	if s.suspects.goFirst() {
-		return s.suspects.hasReady()
+		return s.suspects.hasReady() || slices.ContainsFunc(s.ready, (*queue[M]).hasExhausted)
 	}
 	return s.suspects.hasReady() || slices.ContainsFunc(s.ready, func(q *queue[M]) bool { return q.Len() > 0 })
 }
 
 // take returns the batch of the oldest message that is ready, in the order of arrival, or nil.
 func (s *schedule[M]) take() (batch []*message[M]) {
+	// An exhausted message must become a dead letter before the next crash.
+	if i := slices.IndexFunc(s.ready, (*queue[M]).hasExhausted); i >= 0 {
+		m := heap.Pop(s.ready[i]).(*message[M])
+		m.waiting, m.follows = false, false
+		return []*message[M]{m}
+	}
 	if s.suspects.hasReady() {
 		return s.suspects.take()
 	}
@@ -167,6 +176,8 @@ type queue[M any] struct {
 	class    class
 	messages []*message[M]
 }
+
+func (q *queue[M]) hasExhausted() bool { return q.class.exhausted && q.Len() > 0 }
 
 func (q *queue[M]) Len() int           { return len(q.messages) }
 func (q *queue[M]) Less(i, j int) bool { return q.messages[i].index < q.messages[j].index }

@@ -74,8 +74,7 @@ func (c *Consumer[M]) weighDeliveries(m *message[M], mustWait bool) {
 	}
 	switch {
 	case c.isExhausted(m, mustWait):
-		m.exhausted = true
-		m.class.limit = 1
+		m.class.exhausted = true
 	case m.Count >= min(first, final-suspectRounds):
 		m.class.suspect = true
 		m.roundsLeft = final - m.Count
@@ -105,7 +104,8 @@ type suspects[M any] struct {
 	gathering  bool
 	running    int
 	survived   int
-	urgent     bool // one of those that wait is, and none has outlasted suspectPatience since it came
+	urgent     int // how many of those that wait are
+	overdue    int // tries that run, and have outlasted suspectPatience
 }
 
 type ranked[M any] struct {
@@ -117,14 +117,13 @@ type ranked[M any] struct {
 func (s *suspects[M]) arrive(m *message[M], ordered bool) (isFirst bool) {
 	isFirst = len(s.waiting) == 0 && s.running == 0 && !s.gathering
 	if isFirst {
-		*s = suspects[M]{gathering: true, roundsLeft: m.roundsLeft}
+		*s = suspects[M]{gathering: true, roundsLeft: m.roundsLeft, overdue: s.overdue}
 	}
-	s.urgent = s.urgent || m.urgent
 	// Later arrivals leave the order alone, so that none can have thousands sorted again.
 	if s.gathering && m.roundsLeft < s.roundsLeft {
 		s.roundsLeft = m.roundsLeft
 		earlier := s.waiting
-		s.waiting = nil
+		s.waiting, s.urgent = nil, 0
 		for _, r := range earlier {
 			s.add(r.message, ordered)
 		}
@@ -153,11 +152,14 @@ func (s *suspects[M]) add(m *message[M], ordered bool) {
 			return bytes.Compare(a.rank[:], b.rank[:])
 		}
 	})
+	if m.urgent {
+		s.urgent++
+	}
 	s.waiting = slices.Insert(s.waiting, at, r)
 }
 
 // goFirst reports whether other messages must wait.
-func (s *suspects[M]) goFirst() bool { return s.urgent && len(s.waiting) > 0 }
+func (s *suspects[M]) goFirst() bool { return s.urgent > 0 && s.overdue == 0 }
 
 func (s *suspects[M]) freePlaces() int { return 1 + s.survived/survivorsPerPlace - s.running }
 
@@ -179,6 +181,9 @@ func (s *suspects[M]) take() (batch []*message[M]) {
 
 func (s *suspects[M]) takeAt(i int) *message[M] {
 	m := s.waiting[i].message
+	if m.urgent {
+		s.urgent--
+	}
 	s.waiting = slices.Delete(s.waiting, i, i+1)
 	m.waiting, m.follows = false, false
 	return m

@@ -146,3 +146,58 @@ func TestSuspectsOnTheirLastDeliveryShareNoBatchWithOthers(t *testing.T) {
 		}
 	})
 }
+
+func TestAnExhaustedMessageWaitsForNoSuspect(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.openBatches(slowly(5 * time.Second))
+		f.addLike(delivery{Count: 10}, "a b c d")
+		f.addLike(delivery{Count: 20}, "worn")
+		f.wantSettled(mq.DeadLettered, "worn")
+	})
+}
+
+func TestASuspectThatHangsOnItsLastRoundsHoldsUpNoNewMessage(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.openBatches(f.hangOn("slow"))
+		f.addLike(delivery{Count: 16}, "slow")
+		pass(time.Minute)
+		f.addLike(delivery{Count: 8}, "waiting")
+		f.add("new")
+		f.wantSettled(mq.Ack, "new")
+	})
+}
+
+func TestNewMessagesWaitOnlyWhileAWornSuspectDoes(t *testing.T) {
+	for _, hasDeadLetter := range []bool{true, false} {
+		inFlow(t, func(f *flow) {
+			if !hasDeadLetter {
+				f.config.DeadLetter = nil
+			}
+			f.openBatches(slowly(5 * time.Second))
+			f.addLike(delivery{Count: 8}, "worn")
+			f.add("new")
+			if !hasDeadLetter {
+				f.wantBatches("new") // nothing is at stake
+				return
+			}
+			f.wantBatches("")
+			pass(time.Second)
+			f.addLike(delivery{Count: 3}, "a b c")
+			f.add("newer")
+			pass(5 * time.Second)
+			f.wantSettled(mq.Ack, "worn new newer")
+		})
+	}
+}
+
+func TestWhetherASlowSuspectKeepsItsPlaceGoesByItsOwnCount(t *testing.T) {
+	inFlow(t, func(f *flow) {
+		f.openBatches(slowly(time.Minute))
+		f.addLike(delivery{Count: 3}, "first")
+		pass(time.Second)
+		f.addLike(delivery{Count: 19}, "late")
+		f.addLike(delivery{Count: 3}, "other")
+		pass(time.Minute)
+		f.wantBatches("first | late")
+	})
+}

@@ -2,6 +2,7 @@ package mq
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -105,21 +106,31 @@ func (s *Stream[M]) resumeAfter(ctx context.Context, pause time.Duration, messag
 }
 
 // watchSuspects frees the places of a batch of suspects when its try takes too long, or
-// else at the call of end. Both it and end need s.mu.
+// else at the call of end. On their strictRounds, only end does. Both it and end need s.mu.
 func (s *Stream[M]) watchSuspects(batch []*message[M]) (end func()) {
 	suspects := &s.schedule.suspects
 	freePlaces := sync.OnceFunc(func() { suspects.running -= len(batch) })
+	isLate := slices.ContainsFunc(batch, func(m *message[M]) bool { return m.roundsLeft <= strictRounds })
+	var isOverdue, hasEnded bool
 	patience := time.AfterFunc(suspectPatience, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		suspects.urgent = false
-		if suspects.roundsLeft > strictRounds || s.consumer.config.DeadLetter == nil {
+		if hasEnded {
+			return
+		}
+		isOverdue = true
+		suspects.overdue++
+		if !isLate || s.consumer.config.DeadLetter == nil {
 			freePlaces()
 		}
 		s.advance()
 	})
 	return func() {
 		patience.Stop()
+		hasEnded = true
+		if isOverdue {
+			suspects.overdue--
+		}
 		freePlaces()
 		for _, m := range batch {
 			if !m.class.suspect {
