@@ -202,11 +202,13 @@ func TestWinsThatGrowOldBesideASlowClaimAreRenewed(t *testing.T) {
 			return ctx.Err()
 		}, dedup.Lease(1800*time.Millisecond))))
 
-		w.net.next("Create", fate{silent: true}) // and now all of it
-		b, err := w.g.OnceBatch(w.ctx, keysOf("xyz"), succeeds, dedup.Lease(time.Second))
-		if w.want(err, dedup.ErrUnavailable); len(b.First) != 1 {
-			w.Errorf("the batch is %v", b)
-		}
+		w.net.next("Create", fate{silent: true}) // and now all of it, so they are claimed again
+		b, err := w.g.OnceBatch(w.ctx, keysOf("xyz"), func(ctx context.Context, _ dedup.Batch) error {
+			w.wantStatuses(keysOf("xyz"), dedup.StatusRunning)
+			return ctx.Err()
+		}, dedup.Lease(time.Second))
+		must(w, err)
+		w.wantBatch(b, []int{0, 1, 2}, nil, nil, nil)
 	})
 }
 

@@ -137,6 +137,9 @@ func (l *lane) launchBulk() *flight {
 		}
 		c := heap.Pop(&b.line).(*call)
 		b.restartClock(c)
+		if isNearlyOver(c, now) {
+			c.settle(errPastCutoff)
+		}
 		l.board(f, c)
 		isAmidGroup = c.followers > 0
 	}
@@ -148,6 +151,12 @@ func (l *lane) launchBulk() *flight {
 	b.inFlight += f.bytes
 	l.takeOff(f)
 	return f
+}
+
+// isNearlyOver reports whether a large write has spent nearly all of its time behind others that got no
+// answer. It would be given up on the link, and all its bytes sent again by the next try.
+func isNearlyOver(c *call, now time.Time) bool {
+	return !c.settled && c.bulkBytes >= largeValue && c.Deadline.Sub(now) < (now.Sub(c.linedUp)-c.postponed)/10
 }
 
 // prepareBulk brings the calls of f up to date after their wait, and allows for the time that their bytes take.

@@ -17,8 +17,10 @@ const (
 var (
 	errLineFull    = fmt.Errorf("%w: %d calls are waiting for the server", ErrOverloaded, maxQueued)
 	errLineTooLong = fmt.Errorf("%w: more calls are waiting than the server can answer in time", ErrOverloaded)
-	errTooLate     = fmt.Errorf("%w: the call's turn came too late for an answer", ErrOverloaded)
 )
+
+// ErrTooLate is for a call that is not sent, since its time is nearly over.
+var ErrTooLate = fmt.Errorf("%w: the call's turn came too late for an answer", ErrOverloaded)
 
 // A door refuses the New calls that would wait too long. It measures how fast the line moves
 // while there is one. A store that answers nothing is down rather than busy, and may be back

@@ -89,7 +89,7 @@ func (l *lane) board(f *flight, c *call) {
 		c.settle(errPastCutoff)
 		return
 	case c.Priority == New && tooLate(c, f.started, l.window.latest):
-		c.settle(errTooLate)
+		c.settle(ErrTooLate)
 		return
 	case c.Priority == Begun:
 		f.begun++

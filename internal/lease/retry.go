@@ -112,7 +112,9 @@ func (a Attempt) retry(try func(Attempt) error) error {
 			*a.postponed = 0
 		}
 		timedOut := errors.Is(err, dispatch.ErrTimedOut)
-		if !timedOut || cause == nil { // an earlier refusal says more than a deadline does
+		// An earlier refusal says more than a deadline does, also one that was too near for another try.
+		ranOutOfTime := timedOut || errors.Is(err, dispatch.ErrTooLate) && !errors.Is(cause, dispatch.ErrTimedOut)
+		if !ranOutOfTime || cause == nil {
 			cause = err
 		}
 		pause := pauses.next()
