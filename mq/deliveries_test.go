@@ -87,13 +87,15 @@ func TestWithNoDeadLetterAndNoLimitAFailureAlwaysGoesBack(t *testing.T) {
 }
 
 func TestAHangUsesAnAttemptWhereAttemptsAreDeliveries(t *testing.T) {
-	inFlow(t, func(f *flow) {
-		f.config.Options, f.config.MaxAttempts = []dedup.CallOption{dedup.MaxRun(maxRun)}, 2
-		f.openSingles(f.hangOn("a"))
-		f.addLike(delivery{Attempt: 2}, "a")
-		pass(2 * maxRun)
-		f.wantSettled(mq.DeadLettered, "a")
-	})
+	for _, attempt := range []int{1, 2} {
+		inFlow(t, func(f *flow) {
+			f.config.Options, f.config.MaxAttempts = []dedup.CallOption{dedup.MaxRun(maxRun)}, attempt
+			f.openSingles(f.hangOn("a"))
+			f.addLike(delivery{Attempt: attempt}, "a")
+			pass(2 * maxRun)
+			f.wantSettled(mq.DeadLettered, "a")
+		})
+	}
 }
 
 func TestProcessHandsBackAMessageThatHangs(t *testing.T) {

@@ -97,6 +97,8 @@ func (c *Consumer[M]) isExhausted(m *message[M], mustWait bool) bool {
 	}
 }
 
+func (m *message[M]) isOnStrictRounds() bool { return m.roundsLeft <= strictRounds }
+
 // suspects has the suspects that are ready for a try.
 type suspects[M any] struct {
 	waiting    []ranked[M] // sorted, with the next to run at the end
@@ -140,11 +142,10 @@ func (s *suspects[M]) add(m *message[M], ordered bool) {
 	shuffle, isReversed := (s.roundsLeft+1)>>1, s.roundsLeft&1 == 1
 	r := ranked[M]{m, sha256.Sum256(fmt.Append(nil, shuffle, name))}
 	at, _ := slices.BinarySearchFunc(s.waiting, r, func(a, b ranked[M]) int {
-		aIsLate, bIsLate := a.roundsLeft <= strictRounds, b.roundsLeft <= strictRounds
 		switch {
-		case aIsLate && !bIsLate:
+		case a.isOnStrictRounds() && !b.isOnStrictRounds():
 			return 1
-		case bIsLate && !aIsLate:
+		case b.isOnStrictRounds() && !a.isOnStrictRounds():
 			return -1
 		case isReversed:
 			return bytes.Compare(b.rank[:], a.rank[:])

@@ -24,16 +24,6 @@ func TestTheAcksOfAHangingHandlerDoNotCountWhereWorkMayRollBack(t *testing.T) {
 	})
 }
 
-func TestAHangOnTheFirstDeliveryUsesAnAttemptToo(t *testing.T) {
-	inFlow(t, func(f *flow) {
-		f.config.Options, f.config.MaxAttempts = []dedup.CallOption{dedup.MaxRun(maxRun)}, 1
-		f.openSingles(f.hangOn("a"))
-		f.addLike(delivery{Attempt: 1}, "a")
-		pass(2 * maxRun)
-		f.wantSettled(mq.DeadLettered, "a")
-	})
-}
-
 func TestASuspectThatHasHungIsNoSuspectAnyMore(t *testing.T) {
 	inFlow(t, func(f *flow) {
 		f.config.Options = []dedup.CallOption{dedup.MaxRun(maxRun)}

@@ -110,7 +110,7 @@ func (s *Stream[M]) resumeAfter(ctx context.Context, pause time.Duration, messag
 func (s *Stream[M]) watchSuspects(batch []*message[M]) (end func()) {
 	suspects := &s.schedule.suspects
 	freePlaces := sync.OnceFunc(func() { suspects.running -= len(batch) })
-	isLate := slices.ContainsFunc(batch, func(m *message[M]) bool { return m.roundsLeft <= strictRounds })
+	isStrict := slices.ContainsFunc(batch, (*message[M]).isOnStrictRounds)
 	var isOverdue, hasEnded bool
 	patience := time.AfterFunc(suspectPatience, func() {
 		s.mu.Lock()
@@ -120,7 +120,7 @@ func (s *Stream[M]) watchSuspects(batch []*message[M]) (end func()) {
 		}
 		isOverdue = true
 		suspects.overdue++
-		if !isLate || s.consumer.config.DeadLetter == nil {
+		if !isStrict || s.consumer.config.DeadLetter == nil {
 			freePlaces()
 		}
 		s.advance()

@@ -45,10 +45,11 @@ func (s *subscription) ack(ids ...string) error {
 // handBack is for a shutdown, or a handler that hangs. At a shutdown the entries stay in
 // s.held, which keeps a sweep that is still under way from taking them again.
 func (s *subscription) handBack(entries map[string]redis.XMessage) error {
+	ids := slices.Collect(maps.Keys(entries))
 	if s.running.Err() == nil {
-		defer s.held.remove(slices.Collect(maps.Keys(entries))...)
+		defer s.held.remove(ids...)
 	}
-	trimmed, err := s.visitAll(handBackScript, slices.Collect(maps.Keys(entries)))
+	trimmed, err := s.visitAll(handBackScript, ids)
 	lastCopies := make([]redis.XMessage, len(trimmed))
 	for i, id := range trimmed {
 		lastCopies[i] = entries[id]
