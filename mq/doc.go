@@ -38,6 +38,7 @@ package mq
 //	outcome.go    the answer becomes an outcome for each message
 //	retry.go      a message that is to blame gets another attempt, or becomes a dead letter
 //	settle.go     the broker hears the verdict
+//	commit.go     or, if it is a log, how far all messages are finished
 //
 // The rare cases are in hang.go, suspect.go and shutdown.go. Consumer.Process is the same life for one
 // message, with no schedule, in one loop.
@@ -52,7 +53,7 @@ package mq
 // A retry is in place if the message stays in this process, and is not delivered again by the broker.
 //
 // A group is the messages that must keep their order: those with one value of OrderBy, or else all those of
-// a stream whose Broker is Ordered. A message's followers are those behind it in its group.
+// a stream whose Broker is Ordered or has Commit. A message's followers are those behind it in its group.
 //
 // A class is what messages must have in common to share a batch. It includes a limit on the batch's size.
 //

@@ -28,7 +28,7 @@ func (s *Stream[M]) queueVerdict(m *message[M], verdict Verdict) {
 	}
 }
 
-// settle calls the broker's Settle until no verdict is left.
+// settle passes verdicts on until none is left.
 func (s *Stream[M]) settle() {
 	s.mu.Lock()
 	for len(s.verdicts) > 0 {
@@ -37,18 +37,27 @@ func (s *Stream[M]) settle() {
 		s.mu.Unlock()
 
 		s.heartbeats.remove(verdicts)
-		if err := s.broker.Settle(verdicts); err != nil {
-			s.consumer.config.Logger.WarnContext(s.running, "dedup: a message was not settled, and will come again",
-				"messages", len(verdicts), "error", err)
-		}
+		left := s.tellBroker(verdicts)
 
 		s.mu.Lock()
-		s.settled += int64(len(verdicts))
+		s.left += int64(left)
 		s.unsettled.Add(-len(verdicts))
 		s.announceRoom()
 	}
 	s.settling = false
 	s.mu.Unlock()
+}
+
+// tellBroker returns how many messages have left the stream.
+func (s *Stream[M]) tellBroker(verdicts []Settlement[M]) (left int) {
+	if s.broker.Commit != nil {
+		return s.commit(verdicts)
+	}
+	if err := s.broker.Settle(verdicts); err != nil {
+		s.consumer.config.Logger.WarnContext(s.running, "dedup: a message was not settled, and will come again",
+			"messages", len(verdicts), "error", err)
+	}
+	return len(verdicts)
 }
 
 // heartbeats has the messages that the broker must not take back: all that have not gone to Settle.

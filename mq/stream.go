@@ -6,21 +6,27 @@ import (
 	"time"
 )
 
-// A Broker is what a [Stream] needs of a message broker. Only Settle is required.
+// A Broker is what a [Stream] needs of a message broker. It has either Settle or Commit, and the rest is optional.
 type Broker[M any] struct {
 	// Settle passes verdicts on to the broker. Each message comes once, and calls do not overlap. It is
 	// also called after shutdown, and must not wait for ever. An error is logged, and the broker must
 	// then deliver again what it has not heard of.
 	Settle func([]Settlement[M]) error
 
+	// Commit takes the place of Settle and Ordered for a log, which has one stream for each partition.
+	// It is told the last message up to which all are done or dead letters, whenever that point has
+	// moved. Calls do not overlap. It is also called after shutdown, and must not wait for ever.
+	// An error is logged, and the call is not repeated, since the next one covers its messages.
+	Commit func(last Settlement[M]) error
+
 	// Heartbeat keeps the broker from taking back the messages that the stream holds. It is called
 	// every HeartbeatInterval, which must then be positive, and never for a message that has gone
-	// to Settle. An error is logged.
+	// to Settle or is finished in a log. An error is logged.
 	Heartbeat         func(held []M) error
 	HeartbeatInterval time.Duration
 
-	// Ordered makes messages run in the order in which they are added, as those of a log's
-	// partition must. Config.OrderBy loosens that to one order for each of its values.
+	// Ordered makes messages run in the order in which they are added. Commit implies it.
+	// Config.OrderBy loosens that to one order for each of its values.
 	Ordered bool
 
 	// Fail is told an error that the adapter should return, after a shutdown that it begins at once:
@@ -55,14 +61,16 @@ type Stream[M any] struct {
 	roomFreed  chan struct{} // wakes Room
 	heartbeats heartbeats[M]
 
-	mu             sync.Mutex
-	schedule       schedule[M]
-	added, settled int64
-	parked         int             // counts messages; see park
-	awaitingSlot   bool            // a worker is waiting for a slot, or is about to
-	lastCtx        context.Context // see lastChanceContext
-	verdicts       []Settlement[M] // for the next call of Settle
-	settling       bool            // a goroutine is making those calls
+	commitPoint commitPoint[M] // for a Broker with Commit
+
+	mu           sync.Mutex
+	schedule     schedule[M]
+	added, left  int64           // count messages; one leaves when it is settled, or in a log committed
+	parked       int             // counts messages; see park
+	awaitingSlot bool            // a worker is waiting for a slot, or is about to
+	lastCtx      context.Context // see lastChanceContext
+	verdicts     []Settlement[M] // for the next call of Settle or Commit
+	settling     bool            // a goroutine is making those calls
 }
 
 // Open returns a stream, which must be closed. The streams of one Consumer share its Concurrency.
@@ -72,8 +80,11 @@ type Stream[M any] struct {
 // those that are added later. A delivery that is the Last cannot be handed back. It may begin for 5 s
 // more, and else becomes a dead letter. With no DeadLetter, it waits for as long as handlers make progress.
 func (c *Consumer[M]) Open(ctx context.Context, broker Broker[M]) *Stream[M] {
-	if broker.Settle == nil || broker.Heartbeat != nil && broker.HeartbeatInterval <= 0 {
-		panic("mq: a Broker needs Settle, and with a Heartbeat a positive HeartbeatInterval")
+	if (broker.Settle == nil) == (broker.Commit == nil) {
+		panic("mq: a Broker needs either Settle or Commit")
+	}
+	if broker.Heartbeat != nil && broker.HeartbeatInterval <= 0 {
+		panic("mq: a Broker with a Heartbeat needs a positive HeartbeatInterval")
 	}
 	if broker.Fail == nil {
 		broker.Fail = ignoreFailure
@@ -81,9 +92,12 @@ func (c *Consumer[M]) Open(ctx context.Context, broker Broker[M]) *Stream[M] {
 	s := &Stream[M]{
 		consumer:  c,
 		broker:    broker,
-		ordered:   broker.Ordered || c.config.OrderBy != nil,
+		ordered:   broker.Ordered || broker.Commit != nil || c.config.OrderBy != nil,
 		roomFreed: make(chan struct{}, 1),
 		schedule:  schedule[M]{tails: map[string]*message[M]{}},
+	}
+	if broker.Commit != nil {
+		s.commitPoint.beyond = map[int64]Settlement[M]{}
 	}
 	s.running, s.stop = context.WithCancel(ctx)
 	s.open, s.end = context.WithCancel(context.WithoutCancel(ctx))
@@ -97,7 +111,8 @@ func (c *Consumer[M]) Open(ctx context.Context, broker Broker[M]) *Stream[M] {
 }
 
 // Room waits until the stream holds fewer messages than Config.Prefetch, and returns how many
-// more it may get. It returns 0 once shutdown has come.
+// more it may get. It returns 0 once shutdown has come. A log's stream holds each message until a
+// call of Commit has passed it, so no more than Prefetch come again after a crash.
 func (s *Stream[M]) Room() int {
 	for s.running.Err() == nil {
 		s.mu.Lock()
@@ -116,7 +131,7 @@ func (s *Stream[M]) Room() int {
 
 // room needs s.mu.
 func (s *Stream[M]) room() int {
-	held := int(s.added-s.settled) - s.parked
+	held := int(s.added-s.left) - s.parked
 	return s.consumer.config.Prefetch - held
 }
 

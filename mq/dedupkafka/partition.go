@@ -34,7 +34,7 @@ type partition struct {
 
 // An entry is a record in a backlog. It has its own copy of what a DeadLetter may overwrite.
 type entry struct {
-	record    *kgo.Record // nil once it is finished
+	record    *kgo.Record // nil once the stream has it
 	next      kgo.EpochOffset
 	bytes     int
 	endsFetch bool
@@ -92,34 +92,31 @@ func wake(waiter chan<- struct{}) {
 func (m *member) work(ctx context.Context, p *partition) {
 	defer p.stop()
 	stream := m.consumer.Open(ctx, mq.Broker[*kgo.Record]{
-		Ordered: true,
-		Fail:    m.fail,
-		Settle: func(settlements []mq.Settlement[*kgo.Record]) error {
-			m.mark(p, settlements)
+		Fail: m.fail,
+		Commit: func(last mq.Settlement[*kgo.Record]) error {
+			m.mark(p, last.Index)
 			return nil
 		},
 	})
 	defer stream.Close()
-	for ctx.Err() == nil {
-		select {
-		case <-p.changed:
-		case <-ctx.Done():
-			return
-		}
-		records, more := m.next(p)
+	for room := stream.Room(); room > 0; room = stream.Room() {
+		deliveries, more := m.next(p, room)
 		if !more {
 			return
 		}
-		deliveries := make([]mq.Delivery[*kgo.Record], len(records))
-		for i, r := range records {
-			deliveries[i] = mq.Delivery[*kgo.Record]{Message: r, Source: p.topic, ID: idOf(r)}
+		if len(deliveries) > 0 {
+			stream.Add(deliveries...)
+			continue
 		}
-		stream.Add(deliveries...)
+		select {
+		case <-p.changed:
+		case <-ctx.Done():
+		}
 	}
 }
 
-// next returns the records that have come within Prefetch of the commit, and reports false if the worker is to end.
-func (m *member) next(p *partition) (records []*kgo.Record, more bool) {
+// next returns up to room records that the stream has not had yet, and reports false if the worker is to end.
+func (m *member) next(p *partition, room int) (deliveries []mq.Delivery[*kgo.Record], more bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.partitions[p.topicPartition] != p {
@@ -129,41 +126,37 @@ func (m *member) next(p *partition) (records []*kgo.Record, more bool) {
 		delete(m.partitions, p.topicPartition)
 		return nil, false
 	}
-	from := p.added - p.passed
-	to := min(len(p.backlog), m.consumer.Config().Prefetch)
-	for _, e := range p.backlog[from:to] {
-		records = append(records, e.record)
+	waiting := p.backlog[p.added-p.passed:]
+	deliveries = make([]mq.Delivery[*kgo.Record], min(len(waiting), room))
+	for i := range deliveries {
+		r := waiting[i].record
+		waiting[i].record = nil
+		deliveries[i] = mq.Delivery[*kgo.Record]{Message: r, Source: p.topic, ID: idOf(r)}
 	}
-	p.added += int64(len(records))
-	return records, true
+	p.added += int64(len(deliveries))
+	return deliveries, true
 }
 
-// mark lets the commit move up to the first unfinished record, unless the partition was revoked or rewound meanwhile.
-func (m *member) mark(p *partition, settlements []mq.Settlement[*kgo.Record]) {
+// mark lets the commit pass the record with the stream's index last, unless the partition was revoked or rewound meanwhile.
+func (m *member) mark(p *partition, last int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.partitions[p.topicPartition] != p {
 		return
 	}
-	for _, s := range settlements {
-		if s.Action != mq.Redeliver {
-			p.backlog[s.Index-p.passed].record = nil
-		}
-	}
-	passedBefore := p.passed
-	var last entry
-	for len(p.backlog) > 0 && p.backlog[0].record == nil {
-		last = p.backlog[0]
-		p.backlog = p.backlog[1:]
-		p.passed++
-		p.bytes -= last.bytes
-		if last.endsFetch {
+	finished := p.backlog[:last+1-p.passed]
+	p.backlog = p.backlog[len(finished):]
+	p.passed = last + 1
+	for _, e := range finished {
+		p.bytes -= e.bytes
+		if e.endsFetch {
 			p.noteFetchDone()
 		}
 	}
-	if p.passed > max(passedBefore, p.outdated) {
-		p.unfinished = last.next.Offset
-		m.client.MarkCommitOffsets(p.with(last.next))
+	if p.passed > p.outdated {
+		next := finished[len(finished)-1].next
+		p.unfinished = next.Offset
+		m.client.MarkCommitOffsets(p.with(next))
 	}
 	m.noteChange(p)
 }
