@@ -54,6 +54,23 @@
 //
 // Concurrent calls may be applied in any order, even if they have the same key.
 //
+// # Limits
+//
+// Each store sets the size and the number of its batches:
+//
+//	Store       A batch is     Most calls in it  Most batches in flight
+//	Redis       a pipeline     256               10 for each primary
+//	etcd        a transaction  126               20
+//	PostgreSQL  a transaction  256               10, or what the pool allows
+//	MySQL       a transaction  128               10, or what the pool allows
+//	ZooKeeper   one call       1                 1,024
+//
+// A store that is not built on package storekit has the same limits as ZooKeeper.
+//
+// A New call has a time limit, which is the Guard's timeout or its context's deadline. It is refused on arrival if the queue
+// ahead would take over a third of that time, or if 65,536 calls are waiting. It is refused later once it has waited for two
+// thirds of that time. Package lease also refuses claims while 2,048 late results and releases are waiting.
+//
 // # Locks
 //
 // Each shard has a lock of its own. No lock is held while the store is called, and the Queue's lock is

@@ -8,6 +8,18 @@
 // Start with lease.go, and then read the files in the order of a call: claim.go, keep.go, renew.go,
 // and record.go or release.go. A batch is claimed and renewed by the same code as a single key, and ends in endall.go.
 //
+// # States
+//
+//	               Create                       Swap: the work succeeded
+//	┌────────┐ ─────────────► ┌─────────┐ ─────────────────────────────► ┌──────┐
+//	│ absent │                │ running │ ──┐ Swap: renewal              │ done │
+//	└────────┘ ◄───────────── └─────────┘ ◄─┘                            └──────┘
+//	    ▲       Delete: the work failed                                    │
+//	    │       expiry: its process died                                   │
+//	    └──────────────── expiry of the retention, or Forget ──────────────┘
+//
+// That is the record of a Do or a Once. A lock never becomes done.
+//
 // # Words
 //
 // A claim is the value that marks a key as taken. It has its owner's nonce and a horizon.
@@ -41,6 +53,9 @@
 //  8. A release waits for the outcome of its Create, or it could arrive first. After a Create in
 //     doubt, the release is repeated for one more timeout. A Create that was never sent needs no release.
 //
+// A repeated write that finds its own value has written nothing. The store must still wait for whatever makes
+// that value durable, such as a replica, before it answers.
+//
 // # A move
 //
 // While the store is changed, a process that has both stores runs beside some that have only the
@@ -73,6 +88,13 @@
 //	is sent                        no answer came   cancelled  to someone else
 //
 // A renewal that is confirmed starts the line again, from when it was asked for.
+//
+// # Pauses
+//
+// A failed store call is retried until the Guard's timeout, with pauses from 10 to 500 ms. A try that gets no
+// answer is given up after a third of the timeout.
+//
+// A caller that waits for another's work polls the store, and slows to one read every 100 to 200 ms.
 //
 // # Locks
 //

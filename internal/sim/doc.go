@@ -1,13 +1,23 @@
 // Package sim tests real Guards against a simulated server, network and clock. It has only tests.
 //
-// It does not test any real store, Close under load, or large journals and replays, and it cannot stop a
-// Guard's timers as a real pause would. docs/internals/testing.md says how to run it.
+// It does not test any real store, shards, large journals and replays, MaxRun, Forget, or Close under load. The simulated server
+// never loses a write, and its clock never jumps. A paused Guard's timers still fire, as they would not in a real pause.
+// docs/internals/testing.md says how to run it.
+//
+// A seed picks a scenario: the server's capacity, the Guards, the callers and the faults. The faults are overload, narrow
+// links, lost, late and doubled messages, stalls, pauses, crashes and a move between stores. The run
+// takes place in a testing/synctest bubble, where a minute passes in a fraction of a second.
+//
+// The checks are the promises of docs/guide/guarantees.md, and that a healthy store loses no lease or result.
+// To show that they can fail, `make sim-bugs` plants small bugs in the source, one at a time through go test -overlay.
+// It requires a named check to catch each.
+//
+// To replay a seed:
+//
+//	go test ./internal/sim -run TestPromisesHold -seed 7 -seeds 1 -trace /tmp/trace
 //
 // Most seeds repeat exactly. One with a plain store may take several tries, since such a store has no Shard hook at
 // which the scheduler could order its calls. Nor can the scheduler order the goroutines that one batch wakes.
-//
-// A seed picks a scenario: the server's capacity, the Guards, the callers and the faults. The run
-// takes place in a testing/synctest bubble, where a minute passes in a fraction of a second.
 //
 // Read the files in this order:
 //
@@ -24,7 +34,8 @@
 //	checks_test.go     the other checks
 //	bugs_test.go       the planted bugs that show that the checks can fail
 //
-// Tasks have seeds of their own, on the same scheduler, link and server:
+// Tasks have seeds of their own, in TestTaskPromisesHold. Four in five are a move, up to its last deploy, and in half of
+// those a closed copy may expire before its twin is read. They run on the same scheduler, link and server:
 //
 //	lists_test.go         how a store lists
 //	taskscenario_test.go  what such a seed decides
