@@ -39,8 +39,12 @@ type broker struct {
 	messages []*stored
 }
 
+func newBroker(f flaw, isLog bool) *broker {
+	return &broker{flaw: f, name: rand.Text(), isLog: isLog, owner: make(chan struct{}, 1)}
+}
+
 func newQueue(f flaw, isLog bool) Queue[delivery] {
-	b := &broker{flaw: f, name: rand.Text(), isLog: isLog, owner: make(chan struct{}, 1)}
+	b := newBroker(f, isLog)
 	return Queue[delivery]{
 		Publish: b.publish, Backlog: b.backlog,
 		Consume: func(ctx context.Context, deduper mq.Deduper, handle func(context.Context, delivery) error, config mq.Config[delivery]) error {
@@ -106,18 +110,28 @@ func (b *broker) postpone(d delivery, delay time.Duration) {
 	d.due = time.Now().Add(delay)
 }
 
+// own waits until a consumer may read, and reports false if ctx ends first.
+func (b *broker) own(ctx context.Context) (release func(), isOwner bool) {
+	if !b.isLog {
+		return func() {}, true
+	}
+	select {
+	case b.owner <- struct{}{}:
+		return func() { <-b.owner }, true
+	case <-ctx.Done():
+		return nil, false
+	}
+}
+
 func (b *broker) consume(ctx context.Context, consumer *mq.Consumer[delivery]) error {
 	if b.flaw == "gives up" {
 		return nil
 	}
-	if b.isLog {
-		select {
-		case b.owner <- struct{}{}:
-			defer func() { <-b.owner }()
-		case <-ctx.Done():
-			return nil
-		}
+	release, isOwner := b.own(ctx)
+	if !isOwner {
+		return nil
 	}
+	defer release()
 	ctx, stopper := shutdown.WithStopper(ctx)
 	defer stopper.Stop()
 	fail := stopper.Fail

@@ -74,14 +74,19 @@ func (r *rig[M]) checkOrder() {
 	r.awaitAll(&r.delivered, "delivered", bodies...)
 	mend()
 	r.finish(c, bodies...)
+	r.wantOrderOfDelivery(keyOf)
+}
 
+// wantOrderOfDelivery checks that messages with the same OrderBy value were done in the order of their first deliveries.
+func (r *rig[M]) wantOrderOfDelivery(valueOf func(body string) string) {
+	r.Helper()
 	delivered := r.delivered.all()
-	latest := map[string]string{} // by key
+	latest := map[string]string{} // by OrderBy value
 	for _, body := range r.done.all() {
-		if before := latest[keyOf(body)]; slices.Index(delivered, before) > slices.Index(delivered, body) {
+		if before := latest[valueOf(body)]; slices.Index(delivered, before) > slices.Index(delivered, body) {
 			r.Fatalf("the message %q has overtaken %q", before, body)
 		}
-		latest[keyOf(body)] = body
+		latest[valueOf(body)] = body
 	}
 }
 
@@ -94,12 +99,7 @@ func (r *rig[M]) checkLogOrder() {
 	mend := r.breakHandlerFor(bodies[5])
 	r.sendToOnePartition(bodies...)
 	c := r.start()
-	r.await(func() string {
-		if r.tried.counts()[bodies[5]] < 2 {
-			return "a message that has failed is not tried again"
-		}
-		return ""
-	})
+	r.awaitTries(bodies[5], triesToOvertake)
 	mend()
 	r.finish(c, bodies...)
 	if !slices.Equal(r.done.all(), bodies) {
@@ -117,9 +117,27 @@ func (r *rig[M]) checkGap() {
 	r.awaitAll(&r.done, "done, though no message with its OrderBy value has failed", "later")
 	c.stop()
 	mend()
-	c = r.start()
+	r.finishAfterGap()
+}
+
+func (r *rig[M]) finishAfterGap() {
+	r.Helper()
+	c := r.start()
 	r.awaitAll(&r.done, "done after a restart, so it was probably acknowledged with a later one", "earlier")
 	r.finish(c, "earlier", "later")
+}
+
+// triesToOvertake is for how many tries of a failing message a later one has the chance to pass it. They take most of a second.
+const triesToOvertake = 8
+
+func (r *rig[M]) awaitTries(failing string, want int) {
+	r.Helper()
+	r.await(func() string {
+		if r.tried.counts()[failing] < want {
+			return "a message that has failed is not tried again"
+		}
+		return ""
+	})
 }
 
 func keyOf(body string) string { return strings.Fields(body)[0] }

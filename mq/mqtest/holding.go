@@ -22,7 +22,7 @@ func (r *rig[M]) checkSlowHandler() {
 	}
 	r.publish(bodies...)
 	c := r.start()
-	r.awaitAll(&r.delivered, "delivered while a handler runs, though Prefetch leaves room for it", bodies...)
+	r.awaitAll(&r.delivered, "delivered while a handler runs, though Prefetch leaves room for it; see Config.OneAtATime", bodies...)
 	r.outlastAckWait()
 	r.wantOnce(&r.delivered, "delivered", bodies...)
 	open()
@@ -60,12 +60,18 @@ func (o *outage) Once(ctx context.Context, key string, fn func(context.Context) 
 	return o.Deduper.Once(ctx, key, fn, opts...)
 }
 
-// checkOutage shows that messages wait for the store, and use up no deliveries.
-func (r *rig[M]) checkOutage() {
-	bodies := numbered(4)
+// beginOutage leaves each message one attempt, which the outage must not use up.
+func (r *rig[M]) beginOutage() *outage {
 	store := &outage{Deduper: r.deduper}
 	r.deduper = store
 	r.config.MaxAttempts = 1
+	return store
+}
+
+// checkOutage shows that messages wait for the store, and use up no deliveries.
+func (r *rig[M]) checkOutage() {
+	bodies := numbered(4)
+	store := r.beginOutage()
 	r.publish(bodies...)
 	c := r.start()
 	r.awaitAll(&r.delivered, "delivered", bodies...)

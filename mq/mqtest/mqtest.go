@@ -30,6 +30,11 @@ type Config[M any] struct {
 	// Ordered must be set if the adapter sets [mq.Broker.Ordered], as one for a log does. Messages
 	// with one Key must then run in the order in which they were published.
 	Ordered bool
+
+	// OneAtATime must be set if a consumer takes the next message of a partition only when it has
+	// settled the last, as a loop around [mq.Consumer.Process] does. Such an adapter has no ConsumeBatch.
+	// The same guarantees are checked, and an adapter that takes several messages after all fails.
+	OneAtATime bool
 }
 
 // A Queue is one subscription, whose messages all its consumers share. It must not limit how
@@ -78,6 +83,7 @@ type check[M any] struct {
 	subject string
 	batches bool
 	test    func(*rig[M])
+	serial  func(*rig[M]) // stands in for test with OneAtATime, if test needs a consumer to hold several messages
 }
 
 func checks[M any]() (all []check[M]) {
@@ -85,18 +91,18 @@ func checks[M any]() (all []check[M]) {
 		{subject: "copies", test: (*rig[M]).checkCopies},
 		{subject: "sources", test: (*rig[M]).checkSources},
 		{subject: "sharing", test: (*rig[M]).checkSharing},
-		{subject: "order", test: (*rig[M]).checkOrder},
+		{subject: "order", test: (*rig[M]).checkOrder, serial: (*rig[M]).checkSerialOrder},
 		{subject: "log_order", test: (*rig[M]).checkLogOrder},
-		{subject: "gap", test: (*rig[M]).checkGap},
+		{subject: "gap", test: (*rig[M]).checkGap, serial: (*rig[M]).checkSerialGap},
 		{subject: "retries", test: (*rig[M]).checkRetries},
 		{subject: "dead_letters", test: (*rig[M]).checkDeadLetters},
 		{subject: "no_dead_letters", test: (*rig[M]).checkNoDeadLetters},
 		{subject: "closed_dead_letters", test: (*rig[M]).checkClosedDeadLetters},
 		{subject: "bad_run", test: (*rig[M]).checkBadRun},
 		{subject: "hang", test: (*rig[M]).checkHang},
-		{subject: "slow_handler", test: (*rig[M]).checkSlowHandler},
-		{subject: "outage", test: (*rig[M]).checkOutage},
-		{subject: "prefetch", test: (*rig[M]).checkPrefetch},
+		{subject: "slow_handler", test: (*rig[M]).checkSlowHandler, serial: (*rig[M]).checkSerialSlowHandler},
+		{subject: "outage", test: (*rig[M]).checkOutage, serial: (*rig[M]).checkSerialOutage},
+		{subject: "prefetch", test: (*rig[M]).checkPrefetch, serial: (*rig[M]).checkSerialPrefetch},
 		{subject: "shutdown", test: (*rig[M]).checkShutdown},
 	} {
 		all = append(all, c, check[M]{subject: c.subject, batches: true, test: c.test})
@@ -116,10 +122,17 @@ func (c check[M]) run(t testing.TB, config Config[M], newQueue func() Queue[M]) 
 	if queue.Publish == nil || queue.Backlog == nil || queue.Consume == nil {
 		t.Fatal("mqtest: a Queue needs Publish, Backlog and Consume")
 	}
+	if config.OneAtATime && queue.ConsumeBatch != nil {
+		t.Fatalf("mqtest: an adapter that takes one message at a time has no batches; leave ConsumeBatch nil, or OneAtATime false")
+	}
 	if c.batches && queue.ConsumeBatch == nil {
 		t.Skip("the adapter has no ConsumeBatch")
 	}
 	r := &rig[M]{TB: t, adapter: config, queue: queue, newQueue: newQueue, batches: c.batches}
 	r.setDefaults()
+	if config.OneAtATime && c.serial != nil {
+		c.serial(r)
+		return
+	}
 	c.test(r)
 }

@@ -59,8 +59,7 @@ func TestFlawsAreFound(t *testing.T) {
 		{"hangs at shutdown", "singles/shutdown", "has not returned"},
 		{"makes batches of one", "batches/poison", "no batch had more than one"},
 	} {
-		all := checks[delivery]()
-		c := all[slices.IndexFunc(all, func(c check[delivery]) bool { return c.name() == test.check })]
+		c := checkNamed(test.check)
 		if failures := failuresOf(t, c, test.flaw, c.subject == "log_order"); !strings.Contains(failures, test.cause) {
 			t.Errorf("an adapter that %s gave %q in %s, want %q", test.flaw, failures, test.check, test.cause)
 		}
@@ -77,16 +76,27 @@ func TestAnAdapterThatCannotStartFailsWithItsOwnCause(t *testing.T) {
 	}
 }
 
-// failuresOf runs a check on a clock that does not wait, and returns what it has reported.
+func checkNamed(name string) check[delivery] {
+	all := checks[delivery]()
+	return all[slices.IndexFunc(all, func(c check[delivery]) bool { return c.name() == name })]
+}
+
+// failuresOf runs a check of the adapter that has a stream.
 func failuresOf(t *testing.T, c check[delivery], f flaw, isLog bool) string {
+	return runCheck(t, c, Config[delivery]{Ordered: isLog}, func() Queue[delivery] { return newQueue(f, isLog) })
+}
+
+// runCheck runs a check on a clock that does not wait, and returns what it has reported.
+func runCheck(t *testing.T, c check[delivery], config Config[delivery], newQueue func() Queue[delivery]) string {
+	config.Body = func(d delivery) string { return d.Body }
+	config.AckWait = ackWait
 	var failures list
 	synctest.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		w, ended := &witness{TB: t, ctx: ctx, failures: &failures}, make(chan struct{})
 		go func() {
 			defer close(ended)
-			config := Config[delivery]{Body: func(d delivery) string { return d.Body }, AckWait: ackWait, Ordered: isLog}
-			c.run(w, config, func() Queue[delivery] { return newQueue(f, isLog) })
+			c.run(w, config, newQueue)
 		}()
 		<-ended
 		cancel()
