@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"reflect"
 
 	"github.com/dedup/dedup/backend"
@@ -73,10 +75,26 @@ func takePrevious(u *backend.URL, current config, opts []Option) (*backend.URL, 
 		return nil, invalid("the previous URL has a previous of its own; finish one move before the next")
 	case before.Namespace != current.Namespace:
 		return nil, invalid("the namespace is %q, but %q in the previous URL, whose records would not be found", current.Namespace, before.Namespace)
-	case reflect.DeepEqual(previous, u) && u.Scheme != "memory": // Each memory store is one of its own.
+	case isSameStore(previous, u):
 		return nil, invalid("the previous URL names the same store as the new one")
 	}
 	return previous, nil
+}
+
+func isSameStore(a, b *backend.URL) bool {
+	if a.Scheme == "sqlite" && b.Scheme == "sqlite" {
+		return isSameFile(a.Path, b.Path)
+	}
+	return reflect.DeepEqual(a, b) && a.Scheme != "memory" // Each memory store is one of its own.
+}
+
+func isSameFile(a, b string) bool {
+	fileA, errA := os.Stat(a)
+	fileB, errB := os.Stat(b)
+	if errA != nil || errB != nil {
+		return filepath.Clean(a) == filepath.Clean(b)
+	}
+	return os.SameFile(fileA, fileB)
 }
 
 func ofPrevious(err error) error { return fmt.Errorf("%w (this is about the previous store)", err) }

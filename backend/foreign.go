@@ -35,6 +35,10 @@ var foreignForms = []struct {
 		regexp.MustCompile(`^[\w.,:-]+:2181\b[^@]*$`),
 		"it must start with a scheme; for ZooKeeper, write zk://host1:2181,host2:2181/root",
 	},
+	{
+		regexp.MustCompile(`(?i)^(jdbc:sqlite:|(sqlite3?|file):/?[^/]|(sqlite3|sqlite\+\w+|file)://|[^:]*\.(db|sqlite3?)$)`),
+		"for SQLite, " + fileAdvice,
+	},
 }
 
 // adviseOn replaces the error for a URL that did not parse, if the text is in a form that we know.
@@ -65,6 +69,8 @@ func schemeMeantBy(scheme string) (advice string) {
 		return "write mysql://"
 	case scheme == "sentinel" || scheme == "redis-sentinel":
 		return "write redis+sentinel://host:26379/master"
+	case family == fileScheme && suffix != "" || scheme == "sqlite3" || scheme == "file":
+		return "for SQLite, " + fileAdvice
 	}
 	return ""
 }

@@ -38,6 +38,7 @@ var bundled = map[string]string{
 	"postgresql": "postgres",
 	"redis":      "redis",
 	"rediss":     "redis",
+	"sqlite":     "sqlite",
 }
 
 // schemeAliases maps a server's own name to the family of schemes whose protocol it speaks.

@@ -17,6 +17,8 @@ import (
 //
 // In a PostgreSQL URL, a host may also be the percent-encoded directory of a Unix socket.
 // Hosts has it in brackets, like an IPv6 address, since it too may hold colons.
+//
+// A SQLite URL has only a path and parameters. Its Path is the file's absolute path.
 type URL struct {
 	Scheme   string // in lower case
 	Username string
@@ -66,6 +68,9 @@ func parseURL(raw string) (*URL, error) {
 	scheme, rest, ok := strings.Cut(raw, "://")
 	if !ok || !schemePattern.MatchString(scheme) {
 		return nil, badURL("it must start with a scheme, such as redis://")
+	}
+	if strings.EqualFold(scheme, fileScheme) {
+		return parseFileURL(rest)
 	}
 	rest, query, _ := strings.Cut(rest, "?")
 	authority, path, _ := strings.Cut(rest, "/")

@@ -21,7 +21,6 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/dedup/dedup"
-	_ "github.com/dedup/dedup/backend/all"
 	"github.com/dedup/dedup/mq"
 	"github.com/dedup/dedup/mq/dedupnats"
 )

@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/dedup/dedup"
-	_ "github.com/dedup/dedup/backend/all"
 )
 
 const duplicates = 50

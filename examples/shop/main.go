@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/dedup/dedup"
-	_ "github.com/dedup/dedup/backend/all"
 )
 
 func main() {

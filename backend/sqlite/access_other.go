@@ -1,0 +1,14 @@
+//go:build !unix
+
+package sqlite
+
+import (
+	"io/fs"
+	"os"
+)
+
+// On Windows a file has no mode, and inherits the access rights of its folder.
+
+func copyAccess(*os.File, fs.FileInfo) {}
+
+func isOpenToAll(fs.FileInfo) bool { return false }

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package sqlite
+
+func fileSystemOf(string) fileSystem { return fileSystem{} }
