@@ -3,20 +3,16 @@ package dedupgrpc
 import (
 	"context"
 	"crypto/rand"
-	"math"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
-	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/dedup/dedup/middleware/internal/ran"
 	"github.com/dedup/dedup/middleware/internal/retry"
+	"github.com/dedup/dedup/middleware/internal/rpc"
 )
 
 // UnaryClientInterceptor is only for servers that honour the metadata "idempotency-key" on every method with an effect, such as
@@ -46,7 +42,7 @@ type ClientOption func(*client)
 
 // RetryFor sets for how long after the first try another may begin. The default is a minute.
 func RetryFor(d time.Duration) ClientOption {
-	require(d >= 0, "RetryFor is %v, and must not be negative", d)
+	framework.Require(d >= 0, "RetryFor is %v, and must not be negative", d)
 	return func(c *client) { c.retryFor = d }
 }
 
@@ -58,13 +54,12 @@ type client struct {
 func (c *client) intercept(
 	ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption,
 ) error {
-	if !mayHaveEffects(method) {
+	if !rpc.MayHaveEffects(method) {
 		return invoke(ctx, method, req, reply, conn, opts...)
 	}
 	outgoing, _ := metadata.FromOutgoingContext(ctx)
-	hasKey := strings.TrimSpace(strings.Join(outgoing.Get(keyMetadata), "")) != ""
-	if !hasKey {
-		ctx = metadata.AppendToOutgoingContext(ctx, keyMetadata, rand.Text())
+	if !rpc.HasKey(outgoing.Get(rpc.KeyName)) {
+		ctx = metadata.AppendToOutgoingContext(ctx, rpc.KeyName, rand.Text())
 	}
 	var target string
 	if conn != nil { // a user's test may call the interceptor without a connection
@@ -87,49 +82,15 @@ func (c *client) intercept(
 
 // outcomeOfTry says whether a try is worth repeating, and which delay the server has asked for.
 func outcomeOfTry(s *status.Status, header, trailer metadata.MD) (outcome retry.Outcome, delay time.Duration) {
-	// The header of a replay would not do here, since the connection may have been lost after it.
-	isReplay := len(trailer.Get(replayedMetadata)) > 0
-	delay, allowsRetry := pushbackOf(trailer)
-	if isReplay || !allowsRetry || ran.ForbidsRetry(trailer.Get(ran.Trailer)) {
-		return retry.Final, 0
-	}
-
-	isInFlight := false
-	for _, detail := range s.Details() {
-		switch detail := detail.(type) {
-		case *errdetails.RetryInfo:
-			delay = max(delay, detail.GetRetryDelay().AsDuration())
-		case *errdetails.ErrorInfo:
-			if detail.GetDomain() == refusalDomain && detail.GetReason() == reasonInFlight {
-				isInFlight = true
-			}
-		}
-	}
+	outcome, delay = rpc.OutcomeOf(s.Proto(), trailer)
 	// Each answer of a server has a content-type in its header or trailer. If both are empty, grpc-go has made the status itself.
 	isFromServer := len(header) > 0 || len(trailer) > 0
 	switch {
-	case s.Code() == codes.Aborted && isInFlight:
-		return retry.InFlight, delay
-	case s.Code() != codes.Unavailable:
-		return retry.Final, 0
-	case isFromServer:
-		return retry.Unavailable, delay
+	case outcome != retry.Unavailable || isFromServer:
+		return outcome, delay
 	case strings.Contains(s.Message(), "tls: failed to verify certificate"):
 		// No retry would mend that, and grpc-go keeps only the text of the error.
 		return retry.Final, 0
 	}
 	return retry.Disconnected, delay
-}
-
-// pushbackOf reads the trailer as grpc-go does: anything but one number that is not negative forbids a retry.
-func pushbackOf(trailer metadata.MD) (delay time.Duration, allowsRetry bool) {
-	values := trailer.Get(pushbackTrailer)
-	if len(values) == 0 {
-		return 0, true
-	}
-	milliseconds, err := strconv.Atoi(values[0])
-	if err != nil || milliseconds < 0 || len(values) > 1 {
-		return 0, false
-	}
-	return time.Duration(min(milliseconds, math.MaxInt32)) * time.Millisecond, true
 }

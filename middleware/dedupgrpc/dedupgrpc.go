@@ -8,27 +8,14 @@ package dedupgrpc
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"log/slog"
-	"sync"
-	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 
 	"github.com/dedup/dedup"
-	"github.com/dedup/dedup/internal/call"
-	"github.com/dedup/dedup/middleware/internal/hostname"
-	"github.com/dedup/dedup/middleware/internal/idemkey"
+	"github.com/dedup/dedup/middleware/internal/rpc"
 )
 
-const (
-	keyMetadata      = "idempotency-key"
-	replayedMetadata = "idempotent-replayed"
-	pushbackTrailer  = "grpc-retry-pushback-ms"
-)
+var framework = &rpc.Framework{Adapter: "dedupgrpc", KeyPlace: `the metadata "idempotency-key"`, Errors: statusErrors{}}
 
 // A Caller says who made a call, such as the id that an earlier interceptor has
 // authenticated. That goes into every key, so nobody can block or replay another's
@@ -37,7 +24,7 @@ type Caller func(context.Context) string
 
 // Everyone is the [Caller] for methods on which all clients share one scope. Any
 // client can then block or replay another's call, but gets none of its cookies.
-func Everyone(context.Context) string { return "urn:dedup:everyone" }
+func Everyone(context.Context) string { return rpc.Everyone }
 
 // UnaryServerInterceptor runs the handler once for each caller, method and key. The
 // key is in the metadata "idempotency-key", and has at most 255 characters. A retry
@@ -55,101 +42,23 @@ func Everyone(context.Context) string { return "urn:dedup:everyone" }
 // Health checks, and methods whose idempotency_level is NO_SIDE_EFFECTS, pass
 // through. It panics on a wrong argument.
 func UnaryServerInterceptor(g *dedup.Guard, caller Caller, opts ...Option) grpc.UnaryServerInterceptor {
-	require(g != nil, "the Guard is nil")
-	require(caller != nil, "the Caller is nil; to share one scope among all clients, pass Everyone")
-	i := &interceptor{guard: g, caller: caller, retryAfter: time.Second}
+	i := &interceptor{}
 	for _, opt := range opts {
 		opt(i)
 	}
-	require(!i.isResumable() || !i.optionalKey,
-		"Resumable does not go with OptionalKey: a call without a key has nowhere to keep its steps")
+	i.server = rpc.NewServer(framework, g, caller, i.options)
 	return i.intercept
 }
 
 type interceptor struct {
-	guard           *dedup.Guard
-	caller          Caller
-	methods         []string
-	typos           sync.Map // from a full method that is not among methods to the result of findTypo
-	anyHost         bool
-	keyFrom         func(context.Context, any) string
-	optionalKey     bool
-	wait, retention dedup.CallOption
-	resumable       dedup.CallOption
-	finalCodes      []codes.Code
-	retryAfter      time.Duration
-	logger          *slog.Logger
-}
-
-func (i *interceptor) isResumable() bool { return i.resumable == dedup.Resumable() }
-
-func require(ok bool, format string, args ...any) {
-	if !ok {
-		panic("dedupgrpc: " + fmt.Sprintf(format, args...))
-	}
+	options []rpc.Option
+	keyFrom func(context.Context, any) string
+	server  *rpc.Server
 }
 
 func (i *interceptor) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	if !i.protects(ctx, info.FullMethod, req) {
-		if err := i.checkMethods(info); err != nil {
-			return nil, i.refuse(ctx, info.FullMethod, "", err)
-		}
-		return handler(ctx, req)
-	}
-	id, err := i.idOf(ctx, req)
-	isMissing := errors.Is(err, idemkey.ErrMissing)
-	switch {
-	case isMissing && i.optionalKey:
-		return handler(ctx, req)
-	case isMissing:
-		return nil, i.refuse(ctx, info.FullMethod, "", i.missingKey())
-	case err != nil:
-		return nil, i.refuse(ctx, info.FullMethod, "", invalidKey(err))
-	}
-	caller := i.caller(ctx)
-	if caller == "" {
-		return nil, i.refuse(ctx, info.FullMethod, "", errUnknownCaller)
-	}
-	key := keyOf(caller, info.FullMethod, id)
-	fingerprint, err := fingerprintOf(req)
-	if err != nil {
-		return nil, i.refuse(ctx, info.FullMethod, key, err)
-	}
-
-	a := &attempt{interceptor: i, handler: handler, req: req, stream: newHandlerStream(ctx), isShared: caller == Everyone(ctx)}
-	result, err := dedup.Do(a.stream.detachedContext(), i.guard, key, a.run, dedup.Fingerprint(fingerprint),
-		call.NewHost(i.hostOf(ctx)), call.NewPrivate(), call.NewDetail(statusEncoder{}), i.wait, i.retention, i.resumable)
-	switch {
-	case a.began: // the client gets what the handler gave, whatever became of the key
-		return a.resp, withFinalStatus(a.err)
-	case isFinalError(err): // an earlier call's
-		storedMetadataOf(err).replayWithError(ctx)
-		return nil, withFinalStatus(err)
-	case err != nil:
-		return nil, i.refuse(ctx, info.FullMethod, key, err)
-	}
-	resp, err := replayResponse(ctx, info, result.Value)
-	if err != nil {
-		return nil, i.refuse(ctx, info.FullMethod, key, err)
-	}
-	return resp, nil
-}
-
-// hostOf returns "" for a call that may be the retry of one to any host.
-func (i *interceptor) hostOf(ctx context.Context) string {
-	authority := metadata.ValueFromIncomingContext(ctx, ":authority")
-	if i.anyHost || len(authority) == 0 {
-		return ""
-	}
-	return hostname.Of(authority[0])
-}
-
-// keyOf is part of the stored format.
-func keyOf(caller, fullMethod, id string) string { return dedup.Key("grpc", caller, fullMethod, id) }
-
-func (i *interceptor) idOf(ctx context.Context, req any) (string, error) {
-	if i.keyFrom != nil {
-		return idemkey.Parse(i.keyFrom(ctx, req))
-	}
-	return idemkey.Parse(metadata.ValueFromIncomingContext(ctx, keyMetadata)...)
+	c := &serverCall{keyFrom: i.keyFrom, ctx: ctx, req: req, info: info, handler: handler}
+	onTheWire, _ := grpc.Method(ctx)
+	err := i.server.Serve(ctx, rpc.Request{Method: info.FullMethod, WireMethod: onTheWire, Service: info.Server, Message: req}, c)
+	return c.resp, err
 }

@@ -7,80 +7,63 @@ import (
 
 	"google.golang.org/grpc/codes"
 
-	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/middleware/internal/rpc"
 )
 
 // An Option configures [UnaryServerInterceptor].
 type Option func(*interceptor)
+
+func shared(opt rpc.Option) Option {
+	return func(i *interceptor) { i.options = append(i.options, opt) }
+}
 
 // Methods protects only these, and lets all others through. A name has the form
 // "/shop.Orders/Place", as in the generated constant Orders_Place_FullMethodName.
 //
 // It panics on a name that it can tell is wrong. The services of gogo/protobuf are known only once they
 // are called: if one lacks a method that is named here, its other methods fail with Internal.
-func Methods(fullNames ...string) Option {
-	require(len(fullNames) > 0, "Methods needs one or more names")
-	for _, name := range fullNames {
-		// A mistyped name would leave its method unprotected.
-		require(mayBeUnary(name), `this program has no unary method %q; a name has the form "/package.Service/Method"`, name)
-	}
-	return func(i *interceptor) { i.methods = append(i.methods, fullNames...) }
-}
+func Methods(fullNames ...string) Option { return shared(framework.Methods(fullNames)) }
 
 // KeyFrom takes the key from elsewhere than the metadata "idempotency-key", such as
 // a field of the request. key returns "" if there is none.
 func KeyFrom(key func(ctx context.Context, req any) string) Option {
-	require(key != nil, "the function of KeyFrom is nil")
-	return func(i *interceptor) { i.keyFrom = key }
+	framework.Require(key != nil, "the function of KeyFrom is nil")
+	return func(i *interceptor) {
+		i.keyFrom = key
+		i.options = append(i.options, rpc.OwnKeys)
+	}
 }
 
 // AnyHost is for a service with several names, whose clients may send a retry to another of them.
 // Without it, a key that was used with one name in ":authority" is refused with another.
-func AnyHost() Option { return func(i *interceptor) { i.anyHost = true } }
+func AnyHost() Option { return shared(rpc.AnyHost) }
 
 // OptionalKey lets a call without a key through, unchecked.
-func OptionalKey() Option { return func(i *interceptor) { i.optionalKey = true } }
+func OptionalKey() Option { return shared(rpc.OptionalKey) }
 
 // Resumable lets the handler use [dedup.Step], so that a client's retry goes on where an error, a
 // panic or a crash has left off.
 //
 // Once the handler has called Step or [dedup.StepKey], or has crashed, the key stays tied to that
 // request, and others are refused. It does not go with [OptionalKey].
-func Resumable() Option { return func(i *interceptor) { i.resumable = dedup.Resumable() } }
+func Resumable() Option { return shared(rpc.Resumable) }
 
 // FinalCodes takes a status from the handler that has one of these codes as [dedup.Final]: it is
 // stored, and retries get it without running anything. An error without a status is not affected.
-func FinalCodes(final ...codes.Code) Option {
-	for _, code := range final {
-		require(code > codes.OK && code <= codes.Unauthenticated, "%v is not the code of an error", code)
-	}
-	return func(i *interceptor) { i.finalCodes = append(i.finalCodes, final...) }
-}
+func FinalCodes(final ...codes.Code) Option { return shared(rpc.FinalCodes(framework, final)) }
 
 // Wait makes a duplicate wait up to d for the first response, before it fails with
 // Aborted. If the first call fails meanwhile, one duplicate runs in its place.
-func Wait(d time.Duration) Option {
-	require(d >= 0, "Wait is %v, and must not be negative", d)
-	return func(i *interceptor) { i.wait = dedup.Wait(d) }
-}
+func Wait(d time.Duration) Option { return shared(framework.Wait(d)) }
 
 // RetryAfter sets the delay that comes with Aborted, as a RetryInfo and in the trailer
 // "grpc-retry-pushback-ms", which gRPC's retry policy obeys. The default is 1 s.
-func RetryAfter(d time.Duration) Option {
-	require(d > 0, "RetryAfter is %v, and must be positive", d)
-	return func(i *interceptor) { i.retryAfter = d }
-}
+func RetryAfter(d time.Duration) Option { return shared(framework.RetryAfter(d)) }
 
 // Retention sets how long a response is kept. The default is the Guard's
 // retention, which is 24 h unless set.
-func Retention(d time.Duration) Option {
-	require(d > 0, "Retention is %v, and must be positive", d)
-	return func(i *interceptor) { i.retention = dedup.Retention(d) }
-}
+func Retention(d time.Duration) Option { return shared(framework.Retention(d)) }
 
 // Logger sets where refusals go, each with its method and stored key. An Unavailable or an Internal
 // has the level Error and its cause, and any other has Debug. The default is [slog.Default].
-func Logger(logger *slog.Logger) Option {
-	require(logger != nil, "the Logger is nil")
-	return func(i *interceptor) { i.logger = logger }
-}
+func Logger(logger *slog.Logger) Option { return shared(framework.Logger(logger)) }

@@ -1,29 +1,26 @@
-package dedupgrpc
+package rpc
 
 import (
-	"context"
 	"reflect"
 	"regexp"
 	"slices"
 	"strings"
 
-	"google.golang.org/grpc"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/descriptorpb"
 )
 
 // protects reports whether a call needs a key, or passes through.
-func (i *interceptor) protects(ctx context.Context, fullMethod string, req any) bool {
-	if i.methods != nil {
-		// For a method "place_order", the code of gogo/protobuf has "PlaceOrder" in fullMethod.
-		onTheWire, _ := grpc.Method(ctx)
-		return slices.Contains(i.methods, fullMethod) || slices.Contains(i.methods, onTheWire)
+func (s *Server) protects(req Request) bool {
+	if s.methods != nil {
+		return slices.Contains(s.methods, req.Method) || slices.Contains(s.methods, req.WireMethod)
 	}
-	return mayHaveEffects(fullMethod) && !hasNoSideEffects(describeByRequest(fullMethod, req))
+	return !req.HasNoSideEffects && MayHaveEffects(req.Method) && !hasNoSideEffects(describeByRequest(req.Method, req.Message))
 }
 
-func mayHaveEffects(fullMethod string) bool {
+// MayHaveEffects reports false for a health check, and for a registered method whose idempotency_level is NO_SIDE_EFFECTS.
+func MayHaveEffects(fullMethod string) bool {
 	return !hasNoSideEffects(describe(fullMethod)) && !strings.HasPrefix(fullMethod, "/grpc.health.v1.Health/")
 }
 
@@ -72,8 +69,8 @@ func describeByRequest(fullMethod string, req any) protoreflect.MethodDescriptor
 	return service.Methods().ByName(methodName)
 }
 
-// responseTypeOf returns what the Go method for fullMethod returns, or nil if server has no such unary method.
-func responseTypeOf(server any, fullMethod string) reflect.Type {
+// ResponseTypeOf returns what the Go method for fullMethod returns, or nil if server has no such unary method.
+func ResponseTypeOf(server any, fullMethod string) reflect.Type {
 	if server == nil {
 		return nil
 	}

@@ -1,4 +1,4 @@
-package dedupgrpc
+package rpc
 
 import (
 	"fmt"
@@ -7,7 +7,6 @@ import (
 	"strings"
 	"unicode"
 
-	"google.golang.org/grpc"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 )
@@ -76,28 +75,28 @@ func isWithinEdits(a, b string, edits int) bool {
 
 // checkMethods is for a call that is about to run unprotected.
 // It returns an error if a name in Methods may have been meant for that call.
-func (i *interceptor) checkMethods(info *grpc.UnaryServerInfo) error {
-	result, ok := i.typos.Load(info.FullMethod)
+func (s *Server) checkMethods(req Request) error {
+	result, ok := s.typos.Load(req.Method)
 	if !ok {
-		result = findTypo(i.methods, info)
-		i.typos.Store(info.FullMethod, result)
+		result = findTypo(s.methods, req)
+		s.typos.Store(req.Method, result)
 	}
 	err, _ := result.(error)
 	return err
 }
 
-func findTypo(names []string, called *grpc.UnaryServerInfo) error {
-	calledService, _ := splitMethod(called.FullMethod)
+func findTypo(names []string, called Request) error {
+	calledService, _ := splitMethod(called.Method)
 	// A server that was written by hand need not have a Go method for each of its own.
-	isGenerated := responseTypeOf(called.Server, called.FullMethod) != nil
+	isGenerated := ResponseTypeOf(called.Service, called.Method) != nil
 	for _, name := range names {
 		service, _ := splitMethod(name)
 		if registeredService(service) != nil {
 			continue
 		}
-		isMissing := service == calledService && isGenerated && responseTypeOf(called.Server, name) == nil
-		if isMissing || isSpellingOf(name, called.FullMethod) {
-			return fmt.Errorf("dedupgrpc: Methods names %q, which the server of %q does not have as a unary method", name, called.FullMethod)
+		isMissing := service == calledService && isGenerated && ResponseTypeOf(called.Service, name) == nil
+		if isMissing || isSpellingOf(name, called.Method) {
+			return fmt.Errorf("dedup: Methods names %q, which the server of %q does not have as a unary method", name, called.Method)
 		}
 	}
 	return nil

@@ -1,23 +1,20 @@
-package dedupgrpc
+package rpc
 
 import (
 	"context"
 	"fmt"
 
-	"google.golang.org/grpc"
-
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/call"
 	"github.com/dedup/dedup/middleware/internal/outcome"
+	"github.com/dedup/dedup/middleware/internal/ran"
 )
 
 // An attempt is the work that one call offers to the Guard: to run the handler, and to say what is to be stored.
 type attempt struct {
-	interceptor *interceptor
-	handler     grpc.UnaryHandler
-	req         any
-	stream      *handlerStream
-	isShared    bool // the caller is Everyone, so other clients can get the replay
+	server   *Server
+	call     Call
+	isShared bool // the caller is Everyone, so other clients can get the replay
 
 	began bool // the handler was called
 	resp  any
@@ -40,8 +37,8 @@ func (a *attempt) run(ctx context.Context) (stored []byte, err error) {
 			a.reportFailure(ctx, a.verdict(wasCutShort))
 		}
 	}()
-	a.resp, a.err = a.handler(ctx, a.req)
-	a.err = a.interceptor.markFinal(a.err)
+	a.resp, a.err = a.call.Run(ctx)
+	a.err = a.server.markFinal(a.err)
 	stored, err = a.result()
 	panicked = false
 	return stored, err
@@ -49,7 +46,7 @@ func (a *attempt) run(ctx context.Context) (stored []byte, err error) {
 
 // result returns what the handler has given, in the form for the Guard.
 func (a *attempt) result() ([]byte, error) {
-	md := a.stream.metadata()
+	md := a.call.Noted().Metadata
 	if a.isShared {
 		md = md.withoutCookies()
 	}
@@ -69,7 +66,7 @@ func (a *attempt) verdict(wasCutShort bool) outcome.Verdict {
 	switch {
 	case isFinalError(a.err):
 		return outcome.Keep
-	case wasCutShort && !a.interceptor.isResumable():
+	case wasCutShort && !a.server.isResumable():
 		return outcome.Unknown
 	default:
 		return outcome.Free
@@ -82,9 +79,10 @@ func (a *attempt) reportFailure(ctx context.Context, verdict outcome.Verdict) {
 		call.WorkOf(ctx).Call.MarkUnknown()
 	}
 	// Even if the key is free, the handler may have had its effect. Only steps make another try safe.
-	if verdict == outcome.Free && a.interceptor.isResumable() {
-		a.stream.allowResume()
+	if verdict == outcome.Free && a.server.isResumable() {
+		a.call.Advise(Fields{ran.Trailer: {ran.Resumable}, pushbackName: a.call.Noted().pushback})
 	} else {
-		a.stream.forbidRetry()
+		// The first is for our clients, and the second for gRPC's own retry policy.
+		a.call.Advise(Fields{ran.Trailer: {ran.Once}, pushbackName: {"-1"}})
 	}
 }

@@ -1,4 +1,4 @@
-package dedupgrpc
+package rpc
 
 import (
 	"bytes"
@@ -19,7 +19,7 @@ import (
 func fingerprintOf(req any) ([]byte, error) {
 	descriptor := descriptorOf(req)
 	if descriptor == nil {
-		return nil, fmt.Errorf("dedupgrpc: the request is a %T, and no protocol buffer", req)
+		return nil, fmt.Errorf("dedup: the request is a %T, and no protocol buffer", req)
 	}
 	_, isAPIv2 := req.(proto.Message)
 	if isAPIv2 && !mayHoldGogo(descriptor) {

@@ -1,4 +1,4 @@
-package dedupgrpc
+package rpc
 
 import (
 	"fmt"
@@ -76,7 +76,7 @@ func marshalAdapted(v any) (data []byte, err error) {
 	defer panicToError(&err)
 	message, ok := messageOf(v)
 	if !ok {
-		return nil, fmt.Errorf("dedupgrpc: a %T is no protocol buffer", v)
+		return nil, fmt.Errorf("dedup: a %T is no protocol buffer", v)
 	}
 	return proto.MarshalOptions{Deterministic: true}.Marshal(message)
 }
@@ -89,6 +89,6 @@ func unmarshalAdapted(data []byte, into any) (err error) {
 
 func panicToError(err *error) {
 	if p := recover(); p != nil {
-		*err = fmt.Errorf("dedupgrpc: the code for a message panicked: %v", p)
+		*err = fmt.Errorf("dedup: the code for a message panicked: %v", p)
 	}
 }

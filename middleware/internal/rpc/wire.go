@@ -1,4 +1,4 @@
-package dedupgrpc
+package rpc
 
 import (
 	"iter"
