@@ -106,9 +106,12 @@ func newConsumer[M any](deduper Deduper, handle func(context.Context, []M) error
 // Config returns the configuration with its defaults filled in. MaxBatch is 1 if there are no larger batches.
 func (c *Consumer[M]) Config() Config[M] { return c.config }
 
-// Process handles one delivery, apart from all others, so Config.OrderBy does not apply. While the
-// work runs elsewhere or the store is down, Process waits, since to return the message would use up
-// its deliveries. So keep the broker from taking the message back meanwhile.
+// Process handles one delivery, apart from all others. While the work runs elsewhere or the store is
+// down, Process waits, since to return the message would use up its deliveries. So keep the broker
+// from taking the message back meanwhile.
+//
+// Calls that overlap have no order. With Config.OrderBy, a message that fails is retried in place,
+// so an adapter that makes one call at a time keeps the order.
 //
 // When ctx ends, Process stops waiting, but lets a running handler finish. A delivery
 // that is the Last cannot be handed back, so for that one it goes on for up to 5 s more.
@@ -122,6 +125,7 @@ func (c *Consumer[M]) Process(ctx context.Context, d Delivery[M]) Verdict {
 		defer cancel()
 	}
 	m := c.newMessage(d)
+	m.ordered = c.config.OrderBy != nil
 	alone := []*message[M]{m}
 	c.identify(alone)
 	if m.skipped {

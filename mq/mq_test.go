@@ -83,6 +83,13 @@ func (l *line) want(d delivery, action mq.Action, runs int64) mq.Verdict {
 
 func fails(err error) func(context.Context) error { return func(context.Context) error { return err } }
 
+func TestProcessWithOrderByRetriesInPlace(t *testing.T) {
+	onLine(t, func(l *line) {
+		l.config.OrderBy, l.config.MaxAttempts, l.work = byLetter, 3, fails(io.EOF)
+		l.want(delivery{Message: "a1", ID: "a1", Attempt: 1}, mq.DeadLettered, 3)
+	})
+}
+
 // The key is format version 1. Never change it to make a test pass.
 func TestKeyIsNameSourceAndID(t *testing.T) {
 	onLine(t, func(l *line) {
