@@ -1,12 +1,14 @@
 package dedup
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/internal/call"
 )
 
 // An Observer hears of each finished call, and of trouble in the background.
@@ -23,6 +25,14 @@ type Event struct {
 	Start    time.Time
 	Duration time.Duration // for OpDo, OpStep, OpTask and OpResume, with waiting and the work itself
 	Err      error
+
+	// Route is set under the middleware, also for the calls that its handler makes. It is a pattern such as "POST /orders/{id}",
+	// or the name of a gRPC method, and never a request's path. It is empty if the middleware runs before the router.
+	Route string
+	// Consumer is the name of the consumer, likewise.
+	Consumer string
+	// Reason names the refusal for OutcomeRefused, such as "missing-key". The names are few and fixed.
+	Reason string
 
 	// Task is the name of the [Task], for OpTask, OpResume, OpCancel and OpLook.
 	Task string
@@ -57,6 +67,8 @@ const (
 	OpRecord     Op = "record"    // a recording that went on after its Do returned
 	OpRestore    Op = "restore"   // the store's server lost records, and this process has put its own back
 	OpFailOpen   Op = "fail_open" // see [Guard.ReportFailOpen]
+	OpRequest    Op = "request"   // what the middleware has done with a request, whether or not it has asked the Guard
+	OpMessage    Op = "message"   // what a consumer has made of one try of a message, likewise
 )
 
 // An Outcome says how an operation ended.
@@ -83,6 +95,8 @@ const (
 	OutcomeInvalid      Outcome = "invalid"
 	OutcomeCanceled     Outcome = "canceled" // the caller's context ended
 	OutcomeError        Outcome = "error"    // anything else, such as an unreadable record
+	OutcomeRefused      Outcome = "refused"  // a request was turned away, or a message was given up; see Event.Reason
+	OutcomeKeyless      Outcome = "keyless"  // a request was let through without a key, which was optional
 )
 
 // errorOutcomes is in order of precedence, since some errors wrap a cause.
@@ -124,6 +138,15 @@ func (g *Guard) ReportFailOpen(ctx context.Context, cause error) {
 	g.observe(ctx, OpFailOpen, outcomeOf(cause), g.observationStart(), cause)
 }
 
+// Observe passes an adapter's own event to the observers, such as an [OpRequest]. It fills in the backend, and
+// the time if that is zero. Package mq asks this of a Guard, or of your wrapper of one.
+func (g *Guard) Observe(ctx context.Context, event Event) {
+	if event.Start.IsZero() {
+		event.Start = g.observationStart()
+	}
+	g.report(ctx, event)
+}
+
 // observationStart reads the clock only if someone listens.
 func (g *Guard) observationStart() time.Time {
 	if len(g.config.observers) == 0 {
@@ -136,11 +159,17 @@ func (g *Guard) observe(ctx context.Context, op Op, outcome Outcome, start time.
 	g.report(ctx, Event{Op: op, Outcome: outcome, Start: start, Err: err})
 }
 
-// report fills in the event's backend and duration, and tells the observers.
+// report fills in the event's origin, backend and duration, and tells the observers.
 func (g *Guard) report(ctx context.Context, event Event) {
 	if len(g.config.observers) == 0 {
 		return
 	}
+	origin := call.OriginOf(ctx)
+	if origin.IsSilent {
+		return
+	}
+	event.Route = cmp.Or(event.Route, origin.Route)
+	event.Consumer = cmp.Or(event.Consumer, origin.Consumer)
 	event.Backend = g.storeName
 	event.Duration = time.Since(event.Start)
 	for _, observer := range g.config.observers {

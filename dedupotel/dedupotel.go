@@ -1,14 +1,15 @@
 // Package dedupotel reports a Guard's events to OpenTelemetry, as spans and metrics.
 //
-// Their attributes are the operation, the outcome and the backend, a task's name, and
-// error.type if the operation failed. They hold no key, no token and no error's text,
-// which may quote either.
+// Their attributes are the operation, the outcome and the backend; the route, the consumer and the task, if there is one;
+// the reason of a refusal; and error.type if the operation failed. They hold no key, no token and no path,
+// nor an error's text, which may quote any of those.
 package dedupotel
 
 import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 
 	"go.opentelemetry.io/otel"
@@ -37,6 +38,9 @@ type Options struct {
 // The metrics are the histogram dedup.operation.duration, and the counters
 // dedup.leases.lost, dedup.results.unrecorded, dedup.requests.failed_open and dedup.store.losses.
 //
+// The counters dedup.requests.handled and dedup.messages.handled say what the middleware and the consumers have done, by dedup.route
+// or dedup.consumer. They include the refusals that never reach a Guard, each with its dedup.reason. These events have no span.
+//
 // Each task's name has three gauges. dedup.tasks.unfinished and dedup.tasks.oldest_age are from Resume's latest look.
 // Every process sees the same tasks, so take their maximum, and never their sum. They have no value before the second
 // look, nor once none has succeeded for a minute, or for three times the time between looks if that is longer.
@@ -49,7 +53,7 @@ type Options struct {
 func NewObserver(opts Options) (dedup.Observer, error) {
 	meter := cmp.Or(opts.MeterProvider, otel.GetMeterProvider()).Meter(scope)
 	o := &observer{tracer: cmp.Or(opts.TracerProvider, otel.GetTracerProvider()).Tracer(scope)}
-	var errs [6]error
+	var errs [8]error
 	o.duration, errs[0] = meter.Float64Histogram("dedup.operation.duration", metric.WithUnit("s"),
 		metric.WithDescription("The time of a call; for do, task and resume, with waiting and the work itself"),
 		metric.WithExplicitBucketBoundaries(.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 60))
@@ -61,7 +65,11 @@ func NewObserver(opts Options) (dedup.Observer, error) {
 		metric.WithDescription("Requests that were let through unchecked while the store was down"))
 	o.dataLost, errs[4] = meter.Int64Counter("dedup.store.losses", metric.WithUnit("{loss}"),
 		metric.WithDescription("Restarts and replacements in which the store's server lost records"))
-	o.tasks, errs[5] = newTaskGauges(meter)
+	o.requests, errs[5] = meter.Int64Counter("dedup.requests.handled", metric.WithUnit("{request}"),
+		metric.WithDescription("Requests that the middleware has let run, replayed or refused"))
+	o.messages, errs[6] = meter.Int64Counter("dedup.messages.handled", metric.WithUnit("{try}"),
+		metric.WithDescription("Tries of messages that a consumer has run, skipped as duplicates, held or given up"))
+	o.tasks, errs[7] = newTaskGauges(meter)
 	if err := errors.Join(errs[:]...); err != nil {
 		return nil, err
 	}
@@ -72,15 +80,15 @@ type observer struct {
 	tracer                                 trace.Tracer
 	duration                               metric.Float64Histogram
 	lost, unrecorded, failedOpen, dataLost metric.Int64Counter
+	requests, messages                     metric.Int64Counter
 	tasks                                  *taskGauges
 	labels                                 sync.Map // from kind to *labels; there are few
 }
 
 type kind struct {
-	op      dedup.Op
-	outcome dedup.Outcome
-	backend string
-	task    string
+	op                                     dedup.Op
+	outcome                                dedup.Outcome
+	backend, route, consumer, task, reason string
 }
 
 type labels struct {
@@ -97,10 +105,12 @@ func (o *observer) labelsOf(k kind) *labels {
 		attribute.String("dedup.operation", string(k.op)),
 		attribute.String("dedup.outcome", string(k.outcome)),
 		attribute.String("dedup.backend", k.backend),
+		attribute.String("dedup.route", k.route),
+		attribute.String("dedup.consumer", k.consumer),
+		attribute.String("dedup.task", k.task),
+		attribute.String("dedup.reason", k.reason),
 	}
-	if k.task != "" {
-		attributes = append(attributes, attribute.String("dedup.task", k.task))
-	}
+	attributes = slices.DeleteFunc(attributes, func(a attribute.KeyValue) bool { return a.Value.AsString() == "" })
 	if isError(k.outcome) {
 		// The semantic conventions want few and predictable values. The outcomes are
 		// that, and the Go types of the errors that users' functions return are not.
@@ -112,8 +122,8 @@ func (o *observer) labelsOf(k kind) *labels {
 }
 
 func (o *observer) observe(ctx context.Context, e dedup.Event) {
-	l := o.labelsOf(kind{e.Op, e.Outcome, e.Backend, e.Task})
-	if e.Op != dedup.OpLook {
+	l := o.labelsOf(kind{e.Op, e.Outcome, e.Backend, e.Route, e.Consumer, e.Task, e.Reason})
+	if hasSpan(e.Op) {
 		ctx = o.addSpan(ctx, e, l)
 	}
 	if e.Op == dedup.OpLook || e.Op == dedup.OpTask {
@@ -127,12 +137,20 @@ func (o *observer) observe(ctx context.Context, e dedup.Event) {
 		o.dataLost.Add(ctx, 1, l.forMetric)
 	case dedup.OpFailOpen:
 		o.failedOpen.Add(ctx, 1, l.forMetric)
+	case dedup.OpRequest:
+		o.requests.Add(ctx, 1, l.forMetric)
+	case dedup.OpMessage:
+		o.messages.Add(ctx, 1, l.forMetric)
 	default:
 		o.duration.Record(ctx, e.Duration.Seconds(), l.forMetric)
 	}
 	if e.Outcome == dedup.OutcomeUnrecorded {
 		o.unrecorded.Add(ctx, 1, l.forMetric)
 	}
+}
+
+func hasSpan(op dedup.Op) bool {
+	return op != dedup.OpLook && op != dedup.OpRequest && op != dedup.OpMessage
 }
 
 // addSpan returns a context with the span, by which a metric's exemplar can point to it.

@@ -27,6 +27,7 @@ type Work struct {
 	Detailer Detailer
 
 	enclosing *Call // like Call, but a batch does not hide it
+	origin    *Origin
 }
 
 type workKey struct{}

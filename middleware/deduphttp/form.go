@@ -96,7 +96,8 @@ func (f *Form) issue(r *http.Request) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return f.guard.Issue(r.Context(), f.subject(caller), f.ttl)
+	origin := &call.Origin{Route: r.Pattern}
+	return f.guard.Issue(origin.Under(r.Context()), f.subject(caller), f.ttl)
 }
 
 // subject is part of the stored format.

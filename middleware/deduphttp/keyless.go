@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 
+	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
@@ -19,6 +20,7 @@ func (k *keyedRoute) unlessKeyless(protected, next http.Handler) http.Handler {
 		unread, isKeyless := k.lookForKey(r)
 		defer removeUploads(unread, r)
 		if isKeyless {
+			k.observe(r, dedup.Event{Outcome: dedup.OutcomeKeyless})
 			next.ServeHTTP(w, unread)
 		} else {
 			protected.ServeHTTP(w, unread)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/middleware/internal/digest"
@@ -51,6 +52,9 @@ const (
 	ProblemInterrupted         ProblemType = "urn:dedup:interrupted"          // 503: the handler was cancelled, and did not answer
 	ProblemInternal            ProblemType = "urn:dedup:internal"             // 500
 )
+
+// name returns the type without its prefix, such as "in-flight".
+func (t ProblemType) name() string { return strings.TrimPrefix(string(t), "urn:dedup:") }
 
 // refusalHeader has the type of a refusal, also of one that OnRefusal has replaced.
 const refusalHeader = "Dedup-Refusal"

@@ -29,6 +29,7 @@ type request struct {
 	outcome *outcome.Outcome
 	kind    call.Kind // of claimed
 	claimed string    // the key, once it is known
+	hasRun  bool      // the mode has let the handler run
 
 	cancel context.CancelFunc
 	copies []*http.Request // whose uploads close must remove
@@ -46,12 +47,14 @@ func (rt *route) admit(w http.ResponseWriter, r *http.Request) (*request, error)
 		return nil, err
 	}
 	req := &request{Request: r, guard: rt.guard, caller: caller, body: body, outcome: outcome.Of(r)}
+	origin := &call.Origin{Route: r.Pattern}
+	ctx := origin.Under(r.Context())
 	if req.outcome != nil {
 		// An outer mode has detached the context, and must be able to cancel the handler.
-		req.ctx, req.cancel = context.WithCancel(r.Context())
+		req.ctx, req.cancel = context.WithCancel(ctx)
 		return req, nil
 	}
-	req.ctx, req.cancel = detach(r.Context())
+	req.ctx, req.cancel = detach(ctx)
 	req.outcome = new(outcome.Outcome)
 	req.ctx = req.outcome.Bind(req.ctx, r)
 	return req, nil

@@ -66,7 +66,7 @@ func (rt *route) protect(next http.Handler, mode func(http.ResponseWriter, *requ
 		}
 		req, err := rt.admit(w, r)
 		if err != nil {
-			rt.refuse(w, r, err)
+			rt.turnAway(w, r, problemOf(err))
 			return
 		}
 		defer req.close()
@@ -75,9 +75,24 @@ func (rt *route) protect(next http.Handler, mode func(http.ResponseWriter, *requ
 		case errors.Is(err, errReentry):
 			next.ServeHTTP(w, req.copyWith(r.Context()))
 		case err != nil:
-			rt.refuse(w, req.copyWith(r.Context()), rt.problemWith(req, err))
+			rt.turnAway(w, req.copyWith(r.Context()), rt.problemWith(req, err))
+		case !req.hasRun:
+			rt.observe(r, dedup.Event{Outcome: dedup.OutcomeReplayed})
 		}
 	})
+}
+
+// turnAway refuses a request whose handler has not run.
+func (rt *route) turnAway(w http.ResponseWriter, r *http.Request, p *Problem) {
+	rt.observe(r, dedup.Event{Outcome: dedup.OutcomeRefused, Reason: p.Type.name(), Err: p.Err})
+	rt.refuse(w, r, p)
+}
+
+// observe tells the Guard's observers what the mode does with a request. Each request has one such event.
+func (rt *route) observe(r *http.Request, event dedup.Event) {
+	event.Op = dedup.OpRequest
+	event.Route = r.Pattern
+	rt.guard.Observe(r.Context(), event)
 }
 
 // problemWith returns the refusal for err, with the stored key of req if req has a key by now.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 
+	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
@@ -21,6 +22,8 @@ func Discard(r *http.Request) { outcome.Of(r).Discard() }
 // serve runs the handler for a mode that has won its key. It leaves the ending in w, also after a panic.
 // The comment of package outcome explains the endings, and what each mode makes of them.
 func (rt *route) serve(ctx context.Context, w *watcher, req *request, next http.Handler) {
+	req.hasRun = true
+	rt.observe(req.Request, dedup.Event{Outcome: dedup.OutcomeOK})
 	w.handlerCtx = ctx
 	w.outcome = req.outcome
 	panicked := true // or called runtime.Goexit
