@@ -83,11 +83,47 @@ func TestSpansAndMetrics(t *testing.T) {
 			"dedup.store.losses restore/data_lost,error.type=data_lost":               "1",
 			"dedup.leases.lost renew/lease_lost,error.type=lease_lost":                "1",
 			"dedup.results.unrecorded do/unrecorded,error.type=unrecorded":            "1",
+			"dedup.requests.handled request/ok":                                       "1",
 			"dedup.requests.failed_open fail_open/unavailable,error.type=unavailable": "1",
 		}; !maps.Equal(got, want) {
 			t.Errorf("metrics: %q", got)
 		}
 	})
+}
+
+func TestMetricsByRouteAndByConsumer(t *testing.T) {
+	metrics := sdkmetric.NewManualReader()
+	observer, err := dedupotel.NewObserver(dedupotel.Options{MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(metrics))})
+	must(t, err)
+	store := memory.New(memory.Options{})
+	defer store.Close()
+	g := storetest.New(t, store, dedup.WithObserver(observer))
+	mux := http.NewServeMux()
+	mux.Handle("/pay/{id}", deduphttp.Idempotency(g, deduphttp.Everyone)(http.NotFoundHandler()))
+	for _, key := range []string{"SECRET", "SECRET", "", ""} {
+		r := httptest.NewRequest(http.MethodPost, "/pay/SECRET", nil)
+		r.Header.Set("Idempotency-Key", key)
+		mux.ServeHTTP(httptest.NewRecorder(), r)
+	}
+	g.Observe(t.Context(), dedup.Event{Op: dedup.OpMessage, Outcome: dedup.OutcomeRefused, Consumer: "billing", Reason: "no-id"})
+
+	got := collect(t, metrics)
+	for series, want := range map[string]string{
+		"dedup.requests.handled request/ok,dedup.route=/pay/{id}":                                                               "1",
+		"dedup.requests.handled request/replayed,dedup.route=/pay/{id}":                                                         "1",
+		"dedup.requests.handled request/refused,dedup.reason=missing-key,dedup.route=/pay/{id}":                                 "2",
+		"dedup.operation.duration do/ok,dedup.route=/pay/{id}":                                                                  "1 in ",
+		"dedup.operation.duration do/replayed,dedup.route=/pay/{id}":                                                            "1 in ",
+		"dedup.messages.handled dedup.backend=memory,dedup.consumer=billing,dedup.operation=message/refused,dedup.reason=no-id": "1",
+	} {
+		if !strings.HasPrefix(got[series], want) {
+			t.Errorf("%s is %q, want %q", series, got[series], want)
+		}
+		delete(got, series)
+	}
+	if len(got) > 0 {
+		t.Errorf("there are more metrics: %q", got)
+	}
 }
 
 // describe shortens the three attributes that everything has, and shows any other.

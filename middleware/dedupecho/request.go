@@ -11,7 +11,9 @@ type contextKey struct{}
 
 // requestOf returns the request for deduphttp. It carries c, for [onRequest] to find.
 func requestOf(c *echo.Context) *http.Request {
-	return c.Request().WithContext(context.WithValue(c.Request().Context(), contextKey{}, c))
+	r := c.Request().WithContext(context.WithValue(c.Request().Context(), contextKey{}, c))
+	r.Pattern = c.Path() // for the log and the observers
+	return r
 }
 
 // onRequest turns a user's function of Echo's context into the one that deduphttp calls.

@@ -12,7 +12,7 @@ type contextKey struct{}
 // requestOf returns the request for deduphttp. It carries c, for [onRequest] to find.
 func requestOf(c echo.Context) *http.Request {
 	r := c.Request().WithContext(context.WithValue(c.Request().Context(), contextKey{}, c))
-	r.Pattern = c.Path() // for the log
+	r.Pattern = c.Path() // for the log and the observers
 	return r
 }
 

@@ -48,7 +48,10 @@ type chain struct {
 	err   error          // what next has returned
 }
 
-var _ outcome.Handler = (*chain)(nil)
+var (
+	_ outcome.Handler   = (*chain)(nil)
+	_ outcome.Watchable = (*chain)(nil)
+)
 
 // ServeHTTP is for a request that the mode lets pass untouched.
 func (ch *chain) ServeHTTP(_ http.ResponseWriter, r *http.Request) {
@@ -64,11 +67,31 @@ func (ch *chain) ServeProtected(watched http.ResponseWriter, r *http.Request, o 
 	c.SetRequest(r)
 	c.SetResponse(inner)
 	ch.err = ch.next(c)
+	ch.report(inner, o)
+}
 
-	o.CheckDeadline(c.Request().Context())
+// ServeWatched is for ReportOnly. The handlers write to outer middleware, as they do without a mode.
+func (ch *chain) ServeWatched(r *http.Request, o *outcome.Outcome) outcome.Response {
+	c := ch.c
+	response := ch.outer
+	response.Before(func() { o.CheckPanic(response.Status) })
+	c.SetRequest(r)
+	ch.err = ch.next(c)
+	ch.report(response, o)
+
+	answer := outcome.Response{Size: response.Size, Header: response.Header()}
+	if response.Committed {
+		answer.Status = response.Status
+	}
+	return answer
+}
+
+// report is called once the handlers have returned.
+func (ch *chain) report(response *echo.Response, o *outcome.Outcome) {
+	o.CheckDeadline(ch.c.Request().Context())
 	// Echo's error handler runs too late for the mode to see what it sends. It may also add the body that a 4xx lacks.
-	isBare4xx := inner.Size == 0 && inner.Status/100 == 4
-	if ch.err != nil && (!inner.Committed || isBare4xx) {
+	isBare4xx := response.Size == 0 && response.Status/100 == 4
+	if ch.err != nil && (!response.Committed || isBare4xx) {
 		o.Fail()
 	}
 }

@@ -8,6 +8,8 @@ import (
 
 	"github.com/gofiber/fiber/v3"
 	"github.com/valyala/fasthttp"
+
+	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 // attachBody gives r the body as it was sent, and leaves it in c for the handler.
@@ -16,7 +18,7 @@ func attachBody(c fiber.Ctx, r *http.Request) {
 	if !request.IsBodyStream() {
 		// If the server has parsed a multipart form, this encodes it again, at another length.
 		body := request.Body()
-		r.Body = io.NopCloser(bytes.NewReader(body))
+		r.Body = outcome.HeldBody(body)
 		r.ContentLength = int64(len(body))
 		return
 	}
@@ -55,8 +57,15 @@ func bufferBody(c fiber.Ctx) ([]byte, error) {
 	}
 	// With StreamRequestBody the server enforces no limit, and Body would return an error as its text.
 	limit := int64(c.App().Config().BodyLimit)
+	if int64(request.Header.ContentLength()) > limit {
+		return nil, &http.MaxBytesError{Limit: limit}
+	}
 	body, err := io.ReadAll(http.MaxBytesReader(nil, io.NopCloser(request.BodyStream()), limit))
 	if err != nil {
+		// Under ReportOnly the handler still runs, and must not take the rest of the stream for the whole.
+		broken, breaker := io.Pipe()
+		breaker.CloseWithError(err)
+		request.SetBodyStream(broken, -1)
 		return nil, err
 	}
 	if len(body) == 0 && c.IsMultipart() {

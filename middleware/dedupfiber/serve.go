@@ -2,9 +2,11 @@ package dedupfiber
 
 import (
 	"context"
+	"io"
 	"net/http"
 
 	"github.com/gofiber/fiber/v3"
+	"github.com/valyala/fasthttp"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/middleware/internal/outcome"
@@ -48,15 +50,56 @@ type chain struct {
 	err    error // what the handlers have returned, or why their stream has failed
 }
 
-var _ outcome.Handler = (*chain)(nil)
+var (
+	_ outcome.Handler   = (*chain)(nil)
+	_ outcome.Watchable = (*chain)(nil)
+)
 
 // ServeHTTP is for a request that the mode lets pass untouched.
 func (ch *chain) ServeHTTP(http.ResponseWriter, *http.Request) { ch.err = ch.c.Next() }
 
 func (ch *chain) ServeProtected(watched http.ResponseWriter, r *http.Request, o *outcome.Outcome) {
-	c := ch.c
 	ch.client.storeHeader()
-	c.SetContext(r.Context())
+	ch.c.SetContext(r.Context())
+	ch.run(o)
+	if ch.err == nil {
+		ch.err = ch.client.showResponse(r.Context(), watched, o)
+	}
+}
+
+// ServeWatched is for ReportOnly. A stream goes out as it does without a mode, so only a size that it has given counts.
+func (ch *chain) ServeWatched(r *http.Request, o *outcome.Outcome) outcome.Response {
+	c := ch.c
+	c.SetContext(r.Context()) // by which an inner mode knows of this one
+	defer func() {
+		// With StreamRequestBody, the mode sees the body only now, and only if Fiber has read it into memory.
+		if !ch.isAbandoned() && !c.Request().IsBodyStream() {
+			_, _ = io.Copy(io.Discard, r.Body) // the mode gets the error too
+		}
+	}()
+	ch.run(o)
+	if ch.err != nil {
+		return outcome.Response{}
+	}
+
+	response := c.Response()
+	answer := outcome.Response{Status: response.StatusCode(), Header: ch.client.header}
+	switch {
+	case c.RequestCtx().Hijacked():
+		o.LoseBody()
+	case response.IsBodyStream():
+		answer.Size = int64(max(response.Header.ContentLength(), 0))
+	case isUntouched(response):
+		answer.Status = 0
+	default:
+		answer.Size = int64(len(response.Body()))
+	}
+	return answer
+}
+
+// run calls the handlers, and reports what their response will not show.
+func (ch *chain) run(o *outcome.Outcome) {
+	c := ch.c
 	c.Locals(outcomesKey{}, append(outcomesOf(c), o))
 	ch.err = c.Next()
 
@@ -69,9 +112,12 @@ func (ch *chain) ServeProtected(watched http.ResponseWriter, r *http.Request, o 
 	if ch.err != nil {
 		// What the client gets is up to the error handler, which runs too late for the mode to see it.
 		o.Fail()
-		return
 	}
-	ch.err = ch.client.showResponse(r.Context(), watched, o)
+}
+
+// isUntouched reports whether a response that is no stream is as it started out.
+func isUntouched(response *fasthttp.Response) bool {
+	return response.StatusCode() == http.StatusOK && len(response.Body()) == 0
 }
 
 // isAbandoned reports whether Fiber's timeout middleware has given up on the handler.
@@ -95,8 +141,8 @@ func (c *client) showResponse(ctx context.Context, watched http.ResponseWriter, 
 			watched.WriteHeader(response.StatusCode())
 			return err
 		}
-	case response.StatusCode() == http.StatusOK && len(response.Body()) == 0:
-		// This is how a response starts out. If the handler was cancelled, it must not seem to have succeeded.
+	case isUntouched(response):
+		// If the handler was cancelled, it must not seem to have succeeded.
 		c.hasResponse = false
 		return nil
 	}

@@ -2,12 +2,13 @@ package dedupgin
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"io"
 	"net/http"
 
 	"github.com/gin-gonic/gin"
+
+	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
 type contextKey struct{}
@@ -15,7 +16,7 @@ type contextKey struct{}
 // requestOf returns the request for deduphttp. It carries c, for [onRequest] to find.
 func requestOf(c *gin.Context) *http.Request {
 	r := c.Request.WithContext(context.WithValue(c.Request.Context(), contextKey{}, c))
-	r.Pattern = c.FullPath() // for the log
+	r.Pattern = c.FullPath() // for the log and the observers
 	return r
 }
 
@@ -46,7 +47,8 @@ func restoreBody(c *gin.Context, r *http.Request) {
 	// The middleware may have put a body back, and perhaps another one, which must then count.
 	unread := bufio.NewReader(r.Body)
 	if _, err := unread.Peek(1); err != nil {
-		unread.Reset(bytes.NewReader(body))
+		r.Body = outcome.HeldBody(body)
+		return
 	}
 	r.Body = io.NopCloser(unread)
 }

@@ -56,7 +56,10 @@ type chain struct {
 	failed   *handlerWriter // the handlers' writer, if they have reported an error in place of a response
 }
 
-var _ outcome.Handler = (*chain)(nil)
+var (
+	_ outcome.Handler   = (*chain)(nil)
+	_ outcome.Watchable = (*chain)(nil)
+)
 
 // ServeHTTP is for a request that the mode lets pass untouched.
 func (ch *chain) ServeHTTP(_ http.ResponseWriter, r *http.Request) {
@@ -91,6 +94,31 @@ func (ch *chain) ServeProtected(watched http.ResponseWriter, r *http.Request, o 
 	default:
 		w.sendStatus(watched)
 	}
+}
+
+// ServeWatched is for ReportOnly. The handlers write to outer middleware, as they do without a mode.
+func (ch *chain) ServeWatched(r *http.Request, o *outcome.Outcome) outcome.Response {
+	c := ch.c
+	w := &watchedWriter{ResponseWriter: c.Writer, outcome: o}
+	c.Writer = w
+	c.Request = r
+	earlierError := c.Errors.Last()
+	c.Next()
+	ch.finished = true
+
+	o.CheckDeadline(c.Request.Context())
+	answer := outcome.Response{Status: w.Status(), Size: int64(max(w.Size(), 0)), Header: w.Header()}
+	hasAnswered := answer.Size > 0 || w.Written() && answer.Status == http.StatusNoContent
+	if c.Errors.Last() != earlierError && !hasAnswered {
+		o.Fail()
+	}
+	switch {
+	case w.isHijacked:
+		answer.Status = http.StatusSwitchingProtocols
+	case !w.hasStatus && !w.Written() && answer.Status == http.StatusOK:
+		answer.Status = 0 // Gin starts each request with a 200
+	}
+	return answer
 }
 
 // A client is the writer that deduphttp answers to.

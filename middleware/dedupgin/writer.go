@@ -7,6 +7,8 @@ import (
 	"net"
 	"net/http"
 
+	"github.com/gin-gonic/gin"
+
 	"github.com/dedup/dedup/middleware/internal/outcome"
 )
 
@@ -119,3 +121,27 @@ func (w *handlerWriter) CloseNotify() <-chan bool {
 }
 
 func (w *handlerWriter) Unwrap() http.ResponseWriter { return w.watched }
+
+// A watchedWriter is c.Writer under ReportOnly. It changes nothing, and notes what Gin's own writer does not tell afterwards.
+type watchedWriter struct {
+	gin.ResponseWriter
+	outcome *outcome.Outcome
+
+	hasStatus, isHijacked bool
+}
+
+func (w *watchedWriter) WriteHeader(status int) {
+	if status > 0 && !w.Written() {
+		w.hasStatus = true
+		w.outcome.CheckPanic(status)
+	}
+	w.ResponseWriter.WriteHeader(status)
+}
+
+func (w *watchedWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffers, err := w.ResponseWriter.Hijack()
+	w.isHijacked = w.isHijacked || err == nil
+	return conn, buffers, err
+}
+
+func (w *watchedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }

@@ -18,6 +18,8 @@
 // Each mode says what becomes of its key when the handler fails. The comment of package
 // middleware/internal/outcome has all of those rules side by side.
 //
+// To see what a mode would refuse before it refuses anything, pass [ReportOnly].
+//
 // [Transport] is the client's side: it sends a key, and retries with it.
 //
 // The constructors panic on a wrong argument, as [http.Handle] does.

@@ -38,6 +38,7 @@ func NewForm(g *dedup.Guard, caller Caller, name string, opts ...FormOption) *Fo
 		opt.applyForm(f)
 	}
 	require(f.headers == nil, "CompareHeaders does not go with a Form, which compares nothing")
+	require(f.reporter == nil, "ReportOnly does not go with a Form, whose pages need real tokens")
 	return f
 }
 

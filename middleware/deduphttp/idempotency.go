@@ -86,10 +86,30 @@ const keyHeader = "Idempotency-Key"
 const idempotencyMode = "http"
 
 func (i *idempotency) handle(w http.ResponseWriter, req *request, next http.Handler) error {
+	id := i.idOf(req.copyWith(req.ctx))
+	if err := i.prepare(req, id); err != nil {
+		return err
+	}
+	first, err := i.runOnceForContent(w, req, next)
+	switch {
+	case err != nil:
+		return i.refusalFor(err)
+	case first != nil:
+		return first.replayTo(w, req.Header)
+	default:
+		return nil // the handler has answered
+	}
+}
+
+// prepare sets the request's key, without asking the store.
+func (i *idempotency) prepare(req *request, id sentID) error {
 	if i.isBodyTaken(req.Request, req.body) {
 		return digest.ErrBodyTaken
 	}
-	key, err := i.keyOf(req)
+	if id.refusal != nil {
+		return id.refusal
+	}
+	key, err := req.key(idempotencyMode, id.text)
 	if err != nil {
 		return err
 	}
@@ -100,26 +120,29 @@ func (i *idempotency) handle(w http.ResponseWriter, req *request, next http.Hand
 	if hidesFailure(req.Request) {
 		return newProblem(ProblemUnsupportedProtocol)
 	}
+	return nil
+}
 
-	first, err := i.runOnceForContent(w, req, next)
+// refusalFor words the Guard's answers that mean something of their own in this mode, and returns any other as it is.
+func (*idempotency) refusalFor(err error) error {
 	switch {
 	case errors.Is(err, dedup.ErrMismatch):
 		return newProblem(ProblemMismatch)
 	case errors.Is(err, dedup.ErrNoResult):
 		return newProblem(ProblemNoResponse)
-	case err != nil:
-		return err
-	case first != nil:
-		return first.replayTo(w, req.Header)
 	default:
-		return nil // the handler has answered
+		return err
 	}
+}
+
+func (i *idempotency) rule() digest.Rule {
+	return digest.Rule{Scope: i.scope, Fields: i.fields, Headers: i.headers, MaxBody: i.maxBody}
 }
 
 // runOnceForContent is [keyedRoute.runOnce], with the key tied to the request's digest and host.
 func (i *idempotency) runOnceForContent(w http.ResponseWriter, req *request, next http.Handler) (*response, error) {
 	host := call.NewHost(i.hostOf(req))
-	rule := digest.Rule{Scope: i.scope, Fields: i.fields, Headers: i.headers, MaxBody: i.maxBody}
+	rule := i.rule()
 	current, err := digest.Of(req.Request, req.body, rule)
 	if err != nil {
 		return nil, err
@@ -136,6 +159,22 @@ func (i *idempotency) runOnceForContent(w http.ResponseWriter, req *request, nex
 		return nil, err
 	}
 	return i.runOnce(w, req, next, dedup.Fingerprint(older.Sum), host)
+}
+
+func (i *idempotency) planCheck(req *request, id sentID) (plan, error) {
+	if err := i.prepare(req, id); err != nil {
+		return plan{}, err
+	}
+	content, err := digest.Of(req.Request, req.body, i.rule())
+	if err != nil {
+		return plan{}, err
+	}
+	key := req.claimed
+	host := call.NewHost(i.hostOf(req))
+	return plan{key, func(ctx context.Context, c *check) error {
+		err := i.checkOnce(ctx, c, key, dedup.Fingerprint(content.Sum), host)
+		return i.refusalFor(err)
+	}}, nil
 }
 
 // verdict is the two columns for Idempotency in the table of package outcome.
@@ -169,31 +208,23 @@ func (i *idempotency) keepsResponse(status int, header http.Header) bool {
 // transientStatuses are those below 500 after which the same request may succeed.
 var transientStatuses = []int{http.StatusUnauthorized, http.StatusRequestTimeout, http.StatusTooEarly, http.StatusTooManyRequests}
 
-func (i *idempotency) keyOf(req *request) (string, error) {
-	id, err := i.idOf(req.copyWith(req.ctx))
+func (i *idempotency) idOf(r *http.Request) sentID {
+	values := r.Header.Values(keyHeader)
+	if i.keyFrom != nil {
+		values = []string{i.keyFrom(r)}
+	}
+	text, err := idemkey.Parse(values...)
 	isMissing := errors.Is(err, idemkey.ErrMissing)
 	switch {
 	case isMissing && i.keyFrom == nil:
-		return "", problemf(ProblemMissingKey, "This request needs an Idempotency-Key header.")
+		return sentID{refusal: problemf(ProblemMissingKey, "This request needs an Idempotency-Key header.")}
 	case isMissing:
-		return "", newProblem(ProblemMissingKey)
+		return sentID{refusal: newProblem(ProblemMissingKey)}
 	case err != nil:
-		return "", problemf(ProblemInvalidKey, "The request was not processed: %v.", err)
+		return sentID{refusal: problemf(ProblemInvalidKey, "The request was not processed: %v.", err)}
+	default:
+		return sentID{text: text}
 	}
-	return req.key(idempotencyMode, id)
-}
-
-// idOf returns the key that the client has sent. It may read r's body.
-func (i *idempotency) idOf(r *http.Request) (string, error) {
-	if i.keyFrom != nil {
-		return idemkey.Parse(i.keyFrom(r))
-	}
-	return idemkey.Parse(r.Header.Values(keyHeader)...)
-}
-
-func (i *idempotency) lacksKey(r *http.Request) bool {
-	_, err := i.idOf(r)
-	return errors.Is(err, idemkey.ErrMissing)
 }
 
 func (*idempotency) isBodyTaken(r *http.Request, body []byte) bool {

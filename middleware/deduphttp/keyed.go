@@ -21,7 +21,6 @@ type keyedRoute struct {
 	wait, resumable dedup.CallOption
 	retention       time.Duration
 	retryAfter      time.Duration // 0 for no such header
-	optionalKey     bool
 	anyHost         bool
 	keep            func(status int, header http.Header) bool // nil for the mode's rule by status
 
@@ -30,14 +29,11 @@ type keyedRoute struct {
 
 // A keyedMode is what differs between [Idempotency] and [Webhook].
 type keyedMode interface {
+	rehearsable
 	// handle is the mode's part in [route.protect].
 	handle(w http.ResponseWriter, req *request, next http.Handler) error
-	// lacksKey reports whether r has no key at all, not even an invalid one. It may read r's body.
-	lacksKey(r *http.Request) bool
 	// isBodyTaken reports whether outer middleware has consumed r's body. body is what could still be read.
 	isBodyTaken(r *http.Request, body []byte) bool
-	// verdict decides what becomes of the key. status and header count only if the ending has a response.
-	verdict(ending outcome.Ending, status int, header http.Header) outcome.Verdict
 }
 
 func (k *keyedRoute) apply(opts []IdempotencyOption) {
@@ -46,16 +42,21 @@ func (k *keyedRoute) apply(opts []IdempotencyOption) {
 	}
 	require(!k.isResumable() || !k.optionalKey,
 		"Resumable does not go with OptionalKey: a request without a key has nowhere to keep its steps")
+	require(!k.isResumable() || k.reporter == nil,
+		"Resumable does not go with ReportOnly: a handler that runs unprotected has nowhere to keep its steps")
 }
 
 func (k *keyedRoute) isResumable() bool { return k.resumable == dedup.Resumable() }
 
 func (k *keyedRoute) middleware(next http.Handler) http.Handler {
-	protected := k.protect(next, k.mode.handle)
-	if k.optionalKey {
-		return k.unlessKeyless(protected, next)
+	switch {
+	case k.reporter != nil:
+		return k.rehearse(next, k.mode)
+	case k.optionalKey:
+		return k.unlessKeyless(k.protect(next, k.mode.handle), next)
+	default:
+		return k.protect(next, k.mode.handle)
 	}
-	return protected
 }
 
 // hostOf returns "" for a request that counts as one to any host.
@@ -94,6 +95,39 @@ func (k *keyedRoute) runOnce(w http.ResponseWriter, req *request, next http.Hand
 		return nil, dedup.ErrNoResult
 	}
 	return decodeResponse(result.Value)
+}
+
+// checkOnce is what runOnce does with the store, under [ReportOnly]. Of a response it stores only the status.
+func (k *keyedRoute) checkOnce(ctx context.Context, c *check, key string, opts ...dedup.CallOption) error {
+	work := func(ctx context.Context) ([]byte, error) {
+		end := c.holdUntilEnd(ctx)
+		switch {
+		case end.verdict == outcome.Free:
+			return nil, errFree
+		case end.verdict == outcome.Unknown || !end.canBeReplayed:
+			return nil, nil
+		default:
+			return (&response{status: end.status}).encode(), nil
+		}
+	}
+	key = c.useKey(call.KindDo, key)
+	opts = append(opts, dedup.Retention(k.retention))
+	result, err := dedup.Do(ctx, k.guard, key, work, opts...)
+	mayWait := k.wait != dedup.CallOption{}
+	if mayWait && errors.Is(err, dedup.ErrInFlight) {
+		c.giveUpTurns() // or the check that this one waits for would be waiting for this one
+		result, err = dedup.Do(ctx, k.guard, key, work, append(opts, k.wait)...)
+	}
+	switch {
+	case result.Ran:
+		return nil
+	case errors.Is(err, dedup.ErrInFlight):
+		return newProblem(ProblemInFlight)
+	case err == nil && len(result.Value) == 0:
+		return dedup.ErrNoResult
+	default:
+		return err
+	}
 }
 
 func (k *keyedRoute) setRetryAfter(header http.Header) {

@@ -29,6 +29,10 @@ func Lock(g *dedup.Guard, caller Caller, prefix string, opts ...LockOption) func
 		opt.applyLock(l)
 	}
 	require(!l.routeOnly || l.fields == nil, "Fields and RouteOnly exclude each other")
+	require(l.keyFrom == nil || !l.routeOnly && l.fields == nil, "LockKey goes with neither Fields nor RouteOnly")
+	if l.reporter != nil {
+		return func(next http.Handler) http.Handler { return l.rehearse(next, l) }
+	}
 	return func(next http.Handler) http.Handler { return l.protect(next, l.handle) }
 }
 
@@ -53,9 +57,20 @@ func Window(d time.Duration) LockOption {
 // missing or ambiguous. One that is in both places must agree, as ?id=7 and {"id":7} do.
 //
 // It is no defence against abuse: a client can send one value in the query, and another in a body that only the handler can read.
+// Nor does it know that two spellings of a value mean the same. For both, see [LockKey].
 func Fields(names ...string) LockOption {
 	require(len(names) > 0 && !slices.Contains(names, ""), "Fields needs one or more names, and no empty one")
 	return lockOption(func(l *lock) { l.fields = union(l.fields, names) })
+}
+
+// LockKey makes requests the same if key returns the same for them, whatever else they hold. Have it read the request
+// as the handler does, and return the value in one spelling, such as a phone number without its spaces.
+// key may read the body. It returns "" for a request that has no valid value, which then gets a 400.
+//
+// The lock is still scoped by caller, method and path. To add LockKey to a route, or to change it, frees the locks that are held.
+func LockKey(key func(*http.Request) string) LockOption {
+	require(key != nil, "the function of LockKey is nil")
+	return lockOption(func(l *lock) { l.keyFrom = key })
 }
 
 // RouteOnly makes all of a caller's requests to one method and path the same.
@@ -79,21 +94,21 @@ type lock struct {
 	window    dedup.CallOption
 	fields    []string // sorted
 	routeOnly bool
+	keyFrom   func(*http.Request) string
 	failOpen  bool
 	keep      func(status int, header http.Header) bool
 }
 
 func (l *lock) handle(w http.ResponseWriter, req *request, next http.Handler) error {
-	key, err := l.keyOf(req)
-	if err != nil {
+	var id sentID
+	if l.keyFrom != nil { // which spares other locks a copy of the request
+		id = l.idOf(req.copyWith(req.ctx))
+	}
+	if err := l.prepare(req, id); err != nil {
 		return err
 	}
-	req.setKey(call.KindLock, key)
-	if req.holdsKeyAlready() {
-		return errReentry
-	}
 	out := &watcher{client: w}
-	won, err := l.guard.Acquire(req.ctx, key, l.window)
+	won, err := l.guard.Acquire(req.ctx, req.claimed, l.window)
 	switch {
 	case errors.Is(err, dedup.ErrDuplicate):
 		return newProblem(ProblemDuplicate)
@@ -139,11 +154,41 @@ func isSuccess(status int, header http.Header) bool {
 	return status < http.StatusBadRequest && !hasFailedGRPCStatus(header)
 }
 
-// keyOf is part of the stored format.
-func (l *lock) keyOf(req *request) (string, error) {
+func (l *lock) idOf(r *http.Request) sentID {
+	if l.keyFrom == nil {
+		return sentID{}
+	}
+	text := l.keyFrom(r)
+	if text == "" {
+		return sentID{refusal: problemf(ProblemMissingField, "A field of this request is missing or not valid.")}
+	}
+	return sentID{text: text}
+}
+
+// prepare sets the request's key, without asking the store.
+func (l *lock) prepare(req *request, id sentID) error {
+	if l.keyFrom != nil && digest.IsBodyTaken(req.Request, req.body) {
+		return digest.ErrBodyTaken
+	}
+	if id.refusal != nil {
+		return id.refusal
+	}
+	key, err := l.keyOf(req, id.text)
+	if err != nil {
+		return err
+	}
+	req.setKey(call.KindLock, key)
+	if req.holdsKeyAlready() {
+		return errReentry
+	}
+	return nil
+}
+
+// keyOf is part of the stored format. own is the result of LockKey, or empty.
+func (l *lock) keyOf(req *request, own string) (string, error) {
 	rule := digest.Rule{Fields: l.fields, Headers: l.headers, MaxBody: l.maxBody}
 	switch {
-	case l.routeOnly:
+	case l.routeOnly || own != "":
 		rule.Scope = digest.NoPayload
 	case l.fields != nil:
 		rule.Scope = digest.NamedFields
@@ -152,5 +197,38 @@ func (l *lock) keyOf(req *request) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return req.key("http-lock", l.prefix, hex.EncodeToString(d.Sum))
+	parts := []string{l.prefix, hex.EncodeToString(d.Sum)}
+	if own != "" {
+		parts = append(parts, hashOfName(own))
+	}
+	return req.key("http-lock", parts...)
+}
+
+func (l *lock) planCheck(req *request, id sentID) (plan, error) {
+	if err := l.prepare(req, id); err != nil {
+		return plan{}, err
+	}
+	key := req.claimed
+	return plan{key, func(ctx context.Context, c *check) error { return l.check(ctx, c, key) }}, nil
+}
+
+// check is what handle does with the store, under [ReportOnly].
+func (l *lock) check(ctx context.Context, c *check, key string) error {
+	won, err := l.guard.Acquire(ctx, c.useKey(call.KindLock, key), l.window)
+	switch {
+	case errors.Is(err, dedup.ErrDuplicate):
+		return newProblem(ProblemDuplicate)
+	case errors.Is(err, dedup.ErrUnavailable) && l.failOpen:
+		c.wouldRun = true
+		return nil
+	case err != nil:
+		return err
+	}
+	held, stop := won.KeepAlive(ctx)
+	defer stop()
+	end := c.holdUntilEnd(held)
+	if end.verdict != outcome.Keep {
+		_ = won.Release(ctx) // It goes on in the background if it fails.
+	}
+	return nil
 }

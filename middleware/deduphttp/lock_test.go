@@ -1,7 +1,9 @@
 package deduphttp_test
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"strings"
 	"testing"
@@ -106,6 +108,39 @@ func TestFailOpen(t *testing.T) {
 		s.want(tea(), "200 run 2")
 		if !strings.Contains(s.log.String(), "unchecked") {
 			s.Errorf("the log has %q", &s.log)
+		}
+	})
+}
+
+func digitsOfPhone(r *http.Request) string {
+	return strings.Map(func(c rune) rune {
+		if c < '0' || c > '9' {
+			return -1
+		}
+		return c
+	}, r.PostFormValue("phone"))
+}
+
+func TestLockKeyMakesOtherSpellingsTheSame(t *testing.T) {
+	onSite(t, func(s *site) {
+		s.protect = deduphttp.Lock(s.g, user, "sms", deduphttp.LockKey(digitsOfPhone), s.logger)
+		s.work = func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }
+		s.want(post("/sms", "phone=13800138000"), "200 phone=13800138000$")
+		s.want(post("/sms", "phone=138+0013+8000&at=noon"), "409 duplicate")
+		s.want(post("/sms?phone=1", "phone=138-0013-8000"), "409 duplicate")
+		s.want(post("/sms", "phone=13800138001"), "200")
+		s.want(post("/sms", "phone=13800138000", "User", "bob"), "200")
+		s.want(post("/sms", "phone="+strings.Repeat("1", 2*dedup.MaxKey)), "200")
+		s.want(post("/sms", "phone=none"), "400 missing-field")
+
+		taken := post("/sms", "phone=13800138002")
+		taken.Body = http.NoBody
+		s.want(taken, "500 internal")
+
+		// The key is part of the stored format.
+		_, err := s.g.Acquire(s.Context(), dedup.Key("http-lock", "ann", "POST", "/sms", "sms", "", "a6942f9771d67f34034d2f1926988ed3"))
+		if !errors.Is(err, dedup.ErrDuplicate) {
+			s.Errorf("the lock has another key: %v", err)
 		}
 	})
 }

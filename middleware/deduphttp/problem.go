@@ -13,7 +13,7 @@ import (
 )
 
 // A Problem is a refusal, in the form of RFC 9457. As a handler it writes itself
-// as application/problem+json.
+// as application/problem+json, or as a small page with its Detail if the request prefers HTML, as a browser's form does.
 type Problem struct {
 	Type   ProblemType `json:"type"`
 	Title  string      `json:"title"`
@@ -33,7 +33,7 @@ type ProblemType string
 // A [Webhook] has the types of [Idempotency], but for the 422 and the 410.
 const (
 	ProblemDuplicate           ProblemType = "urn:dedup:duplicate"            // 409 from [Lock]
-	ProblemMissingField        ProblemType = "urn:dedup:missing-field"        // 400 from [Fields] or [CompareFields]
+	ProblemMissingField        ProblemType = "urn:dedup:missing-field"        // 400 from [Fields], [CompareFields] or [LockKey]
 	ProblemAmbiguousField      ProblemType = "urn:dedup:ambiguous-field"      // 400 from [Fields] or [CompareFields]
 	ProblemUsedToken           ProblemType = "urn:dedup:used-token"           // 409 from a [Form]
 	ProblemMissingToken        ProblemType = "urn:dedup:missing-token"        // 400 from a [Form]
@@ -72,7 +72,7 @@ var problems = map[ProblemType]struct {
 	ProblemMissingToken: {http.StatusBadRequest, "Missing token",
 		"Send a token in the header " + TokenHeader + " or the form field " + TokenField + "."},
 	ProblemInvalidToken: {http.StatusBadRequest, "Invalid token",
-		"The token has expired, or is not for this form. Load the form again."},
+		"The form has expired, or the token is not for this form. Load the form again."},
 	ProblemInFlight: {http.StatusConflict, "Request in progress",
 		"A request with this idempotency key is still running. Try again shortly."},
 	ProblemMismatch: {http.StatusUnprocessableEntity, "Idempotency key reused",
@@ -149,11 +149,16 @@ func (p *Problem) addChallenge(header http.Header) {
 	}
 }
 
-func (p *Problem) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
+func (p *Problem) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	p.addChallenge(w.Header())
-	w.Header().Set("Content-Type", "application/problem+json")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Add("Vary", "Accept")
 	w.Header().Del("Content-Length")
+	if r != nil && prefersHTML(r.Header) {
+		p.writePage(w)
+		return
+	}
+	w.Header().Set("Content-Type", "application/problem+json")
 	w.WriteHeader(p.Status)
 	_ = json.NewEncoder(w).Encode(p) // fails only if the client has gone
 }

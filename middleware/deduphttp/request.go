@@ -35,6 +35,15 @@ type request struct {
 	copies []*http.Request // whose uploads close must remove
 }
 
+// A sentID is what names a request: its idempotency key, its event's id, or the result of [LockKey].
+type sentID struct {
+	text    string
+	refusal *Problem // why there is none
+}
+
+// isMissing reports whether the request has no key at all, not even an invalid one.
+func (id sentID) isMissing() bool { return id.refusal != nil && id.refusal.Type == ProblemMissingKey }
+
 // admit identifies the caller and reads the body. The outermost mode on a route also makes the outcome.
 func (rt *route) admit(w http.ResponseWriter, r *http.Request) (*request, error) {
 	caller, err := rt.identify(r)
@@ -102,22 +111,30 @@ func detach(ctx context.Context) (context.Context, context.CancelFunc) {
 }
 
 func readBody(w http.ResponseWriter, r *http.Request, limit int64) ([]byte, error) {
-	const tooLarge = "The request body is over the limit of %d bytes."
 	if r.ContentLength > limit {
-		return nil, problemf(ProblemBodyTooLarge, tooLarge, limit)
+		return nil, bodyTooLarge(limit)
 	}
 	if r.Body == nil {
 		return nil, nil
 	}
 	body, err := readAll(http.MaxBytesReader(w, r.Body, limit), r.ContentLength)
+	return body, refusalForRead(err)
+}
+
+func bodyTooLarge(limit int64) error {
+	return problemf(ProblemBodyTooLarge, "The request body is over the limit of %d bytes.", limit)
+}
+
+// refusalForRead is given the error at which the reading of a body has stopped. It returns nil if that is the body's end.
+func refusalForRead(err error) error {
 	if over, ok := errors.AsType[*http.MaxBytesError](err); ok {
-		return nil, problemf(ProblemBodyTooLarge, tooLarge, over.Limit)
+		return bodyTooLarge(over.Limit)
 	}
 	// Outer middleware may have read the body and closed it.
-	if err != nil && !errors.Is(err, http.ErrBodyReadAfterClose) {
-		return nil, newProblem(ProblemUnreadableBody)
+	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, http.ErrBodyReadAfterClose) {
+		return nil
 	}
-	return body, nil
+	return newProblem(ProblemUnreadableBody)
 }
 
 // readAll is io.ReadAll, but it does not need twice the size of a large body whose length is declared.

@@ -34,6 +34,9 @@ type route struct {
 	messages  map[ProblemType]string
 	onRefusal func(http.ResponseWriter, *http.Request, *Problem)
 	logger    *slog.Logger
+
+	optionalKey bool      // only for a keyedRoute
+	reporter    *reporter // nil unless the route has ReportOnly
 }
 
 const defaultMaxBody = 1 << 20

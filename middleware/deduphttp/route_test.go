@@ -157,6 +157,7 @@ func TestWrongArgumentsPanic(t *testing.T) {
 		"prefix is empty":     func() { deduphttp.Lock(g, user, "") },
 		"form is empty":       func() { deduphttp.NewForm(g, user, "") },
 		"exclude each other":  func() { deduphttp.Lock(g, user, "p", deduphttp.Fields("a"), deduphttp.RouteOnly()) },
+		"LockKey goes with":   func() { deduphttp.Lock(g, user, "p", deduphttp.Fields("a"), deduphttp.LockKey(user)) },
 		"one or more names":   func() { deduphttp.Fields() },
 		"Window is 0s":        func() { deduphttp.Window(0) },
 		"MaxBody is -1":       func() { deduphttp.MaxBody(-1) },

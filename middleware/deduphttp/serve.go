@@ -17,7 +17,12 @@ import (
 // r may be the protected request or a copy of it, also one whose path has lost a prefix. For a request that the handler
 // has made, or has cloned for another path and body, Discard does nothing.
 // So one item of a batch cannot have the whole batch run again.
-func Discard(r *http.Request) { outcome.Of(r).Discard() }
+func Discard(r *http.Request) {
+	outcome.Of(r).Discard()
+	for _, o := range outcome.Watching(r) {
+		o.Discard()
+	}
+}
 
 // serve runs the handler for a mode that has won its key. It leaves the ending in w, also after a panic.
 // The comment of package outcome explains the endings, and what each mode makes of them.
@@ -73,5 +78,5 @@ func (w *watcher) finish(panicked bool) {
 
 // canBeReplayed reports whether the watcher has seen a whole response. Call it once the handler is over.
 func (w *watcher) canBeReplayed() bool {
-	return w.ending.HasResponse() && w.status != http.StatusSwitchingProtocols && !w.isBodyLost && !w.missesLength()
+	return w.ending.HasResponse() && w.status != http.StatusSwitchingProtocols && !w.isBodyLost && !missesLength(w.status, w.length, w.size)
 }

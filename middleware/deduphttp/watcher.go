@@ -51,10 +51,7 @@ func (w *watcher) commit(status int) {
 	}
 	header := w.client.Header()
 	w.status = status
-	w.length = -1
-	if length, err := strconv.ParseInt(header.Get("Content-Length"), 10, 64); err == nil {
-		w.length = length
-	}
+	w.length = announcedLength(header)
 	if status == statusClientClosed && w.handlerCtx.Err() != nil {
 		// The client cannot cancel the handler. So the server has, and this status is no answer to the request.
 		markRefusal(w.outcome, header, ProblemInterrupted)
@@ -110,10 +107,19 @@ func (w *watcher) showsFailure() bool {
 	return w.status == 0 || w.status >= http.StatusBadRequest || w.refusal != "" || w.outcome.Facts().Discarded
 }
 
-// missesLength reports whether the body differs in size from what was announced. To a client,
+// announcedLength returns the Content-Length, or -1.
+func announcedLength(header http.Header) int64 {
+	length, err := strconv.ParseInt(header.Get("Content-Length"), 10, 64)
+	if err != nil {
+		return -1
+	}
+	return length
+}
+
+// missesLength reports whether a body differs in size from what was announced. To a client,
 // that looks like a broken connection. HTTP/1.1 refuses a write that is too long, but HTTP/2 may send it.
-func (w *watcher) missesLength() bool {
-	return w.length >= 0 && w.size != w.length && w.status != http.StatusNoContent && w.status != http.StatusNotModified
+func missesLength(status int, announced, size int64) bool {
+	return announced >= 0 && size != announced && status != http.StatusNoContent && status != http.StatusNotModified
 }
 
 func (w *watcher) WriteHeader(status int) {

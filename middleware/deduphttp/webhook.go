@@ -2,11 +2,8 @@ package deduphttp
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/dedup/dedup"
@@ -68,17 +65,11 @@ type webhook struct {
 }
 
 func (h *webhook) handle(w http.ResponseWriter, req *request, next http.Handler) error {
-	if h.isBodyTaken(req.Request, req.body) {
-		return digest.ErrBodyTaken
+	id := h.idOf(req.copyWith(req.ctx))
+	d, err := h.deliveryOf(req, id)
+	if err != nil {
+		return err
 	}
-	id := h.id(req.copyWith(req.ctx))
-	if id == "" {
-		return problemf(ProblemMissingKey, "This event has no id.")
-	}
-	if hidesFailure(req.Request) {
-		return newProblem(ProblemUnsupportedProtocol)
-	}
-	d := delivery{source: h.source, id: id, path: req.path(), host: h.hostOf(req)}
 	key, err := d.key(req.ctx, h.guard, h.retention)
 	if err != nil {
 		return err
@@ -102,6 +93,43 @@ func (h *webhook) handle(w http.ResponseWriter, req *request, next http.Handler)
 	return nil
 }
 
+// deliveryOf does not ask the store.
+func (h *webhook) deliveryOf(req *request, id sentID) (delivery, error) {
+	if h.isBodyTaken(req.Request, req.body) {
+		return delivery{}, digest.ErrBodyTaken
+	}
+	if id.refusal != nil {
+		return delivery{}, id.refusal
+	}
+	if hidesFailure(req.Request) {
+		return delivery{}, newProblem(ProblemUnsupportedProtocol)
+	}
+	d := delivery{source: h.source, id: id.text, path: req.path(), host: h.hostOf(req)}
+	if len(d.longestKey()) > dedup.MaxKey-len("-owner") {
+		return delivery{}, problemf(ProblemInvalidKey, "The event's id, source, host and path are over the limit of %d bytes.", dedup.MaxKey)
+	}
+	return d, nil
+}
+
+func (h *webhook) planCheck(req *request, id sentID) (plan, error) {
+	d, err := h.deliveryOf(req, id)
+	if err != nil {
+		return plan{}, err
+	}
+	d.isReportOnly = true
+	return plan{dedup.Key("webhook", d.source, d.id), func(ctx context.Context, c *check) error {
+		key, err := d.key(ctx, h.guard, h.retention)
+		if err != nil {
+			return err
+		}
+		err = h.checkOnce(ctx, c, key)
+		if errors.Is(err, dedup.ErrNoResult) {
+			return nil // the sender would be acknowledged
+		}
+		return err
+	}}, nil
+}
+
 // acknowledge answers for a finished event whose response cannot be replayed. The sender needs only to know that the
 // event has arrived. The 410 of [Idempotency] would tell a sender of Standard Webhooks to disable the endpoint.
 func acknowledge(w http.ResponseWriter) {
@@ -120,7 +148,13 @@ func (h *webhook) verdict(ending outcome.Ending, status int, header http.Header)
 	return outcome.Keep
 }
 
-func (h *webhook) lacksKey(r *http.Request) bool { return h.id(r) == "" }
+func (h *webhook) idOf(r *http.Request) sentID {
+	text := h.id(r)
+	if text == "" {
+		return sentID{refusal: problemf(ProblemMissingKey, "This event has no id.")}
+	}
+	return sentID{text: text}
+}
 
 // isBodyTaken is stricter than in other modes, because an event that is marked as done on an empty body is lost.
 // If nothing is left of a body of unknown length, it may have been sent empty. But a sender would not give an empty body a type.
@@ -129,86 +163,4 @@ func (*webhook) isBodyTaken(r *http.Request, body []byte) bool {
 		return !digest.HasParsedForm(r, body)
 	}
 	return digest.IsBodyTaken(r, body)
-}
-
-// A delivery is one event at one endpoint. Several endpoints may get the same event, and each must handle it.
-// How their keys are made is part of the stored format.
-//
-// An event's shortest key has only its source and id, and belongs to the endpoint that gets the event first. Any other endpoint
-// adds its path to the key, and then its host if that key is taken too. A state of [dedup.Guard.Transition] names a key's owner.
-// The endpoint cannot simply be in every key: events are stored without one, and a delivery to an IP address has no host.
-type delivery struct {
-	source, id string
-	path, host string // host is empty if it counts as any
-}
-
-// everyEndpoint is the owner of a key whose record was stored without an owner.
-const everyEndpoint = "*"
-
-// key returns the key under which the event is handled at this endpoint. That takes four round trips for each key that it tries.
-func (d delivery) key(ctx context.Context, g *dedup.Guard, retention time.Duration) (string, error) {
-	parts := []string{d.source, d.id, d.path, d.host}
-	longest := prefixedKey("webhook", parts)
-	if len(longest) > dedup.MaxKey-len("-owner") {
-		return "", problemf(ProblemInvalidKey, "The event's id, source, host and path are over the limit of %d bytes.", dedup.MaxKey)
-	}
-	for _, shorter := range [][]string{parts[:2], parts[:3]} {
-		key := prefixedKey("webhook", shorter)
-		owner, err := d.claimOwnership(ctx, g, key, prefixedKey("webhook-owner", shorter), retention)
-		if err != nil {
-			return "", err
-		}
-		if d.isAt(owner) {
-			return key, nil
-		}
-	}
-	return longest, nil
-}
-
-func prefixedKey(prefix string, parts []string) string {
-	return dedup.Key(append([]string{prefix}, parts...)...)
-}
-
-// claimOwnership makes this endpoint the owner of key, unless key has an owner or a record. It returns the owner that stands.
-func (d delivery) claimOwnership(ctx context.Context, g *dedup.Guard, key, ownerKey string, retention time.Duration) (string, error) {
-	status, err := g.Inspect(ctx, key)
-	if err != nil {
-		return "", err
-	}
-	// An owner is stored before its record. So if there is a record and the Transition succeeds, the record never had an owner.
-	owner := d.endpoint()
-	if status == dedup.StatusRunning || status == dedup.StatusDone {
-		owner = everyEndpoint
-	}
-	// Deliveries come for up to one retention, and the record of the last one must not outlive its owner.
-	lasts := dedup.Retention(min(2*retention, call.MaxDuration))
-	err = g.Transition(ctx, ownerKey, "", owner, lasts)
-	if taken, ok := errors.AsType[*dedup.StateError](err); ok {
-		return taken.Current, nil
-	}
-	if err != nil && !errors.Is(err, dedup.ErrDuplicate) {
-		return "", err
-	}
-	return owner, nil
-}
-
-// endpoint names this endpoint as an owner. It has hashes, since a path may hold a secret.
-func (d delivery) endpoint() string { return hashOfName(d.path) + "@" + hashOfName(d.host) }
-
-// isAt reports whether the delivery has come to the endpoint that owner names.
-func (d delivery) isAt(owner string) bool {
-	if owner == everyEndpoint {
-		return true
-	}
-	path, host, _ := strings.Cut(owner, "@")
-	return path == hashOfName(d.path) && (host == "" || d.host == "" || host == hashOfName(d.host))
-}
-
-// hashOfName is empty for an empty name.
-func hashOfName(name string) string {
-	if name == "" {
-		return ""
-	}
-	sum := sha256.Sum256([]byte(name))
-	return hex.EncodeToString(sum[:16])
 }

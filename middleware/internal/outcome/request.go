@@ -48,7 +48,11 @@ type binding struct {
 
 // Bind returns a context in which o is the outcome of r and of its copies.
 func (o *Outcome) Bind(ctx context.Context, r *http.Request) context.Context {
-	return context.WithValue(ctx, contextKey{}, &binding{o, r.URL, r.Header, r.RequestURI, r.URL.Path})
+	return context.WithValue(ctx, contextKey{}, new(o.bindingTo(r)))
+}
+
+func (o *Outcome) bindingTo(r *http.Request) binding {
+	return binding{o, r.URL, r.Header, r.RequestURI, r.URL.Path}
 }
 
 // Of returns the outcome of r, or nil unless a mode protects this very request. It is for Discard and for
@@ -83,18 +87,29 @@ func (b *binding) covers(r *http.Request) bool {
 	return hasItsBody || hasItsHeader
 }
 
-// A Body is the body of a protected request, which a mode has read in full.
+// A Body is the body of a protected request, which a mode or a framework has read in full.
 type Body struct {
 	bytes.Reader
+	content []byte
 	outcome *Outcome
 }
 
 // NewBody returns an unread body for a copy of the protected request.
 func (o *Outcome) NewBody(content []byte) *Body {
-	body := &Body{outcome: o}
+	body := HeldBody(content)
+	body.outcome = o
+	return body
+}
+
+// HeldBody returns an unread body for a request whose content is in memory already, as an adapter's framework may have it.
+func HeldBody(content []byte) *Body {
+	body := &Body{content: content}
 	body.Reset(content)
 	return body
 }
+
+// Whole returns all of the content, however much has been read. A Body always has it.
+func (b *Body) Whole() (content []byte, ok bool) { return b.content, true }
 
 // Close does nothing.
 func (*Body) Close() error { return nil }
