@@ -46,6 +46,10 @@ type Config[M any] struct {
 
 	// Logger hears of failures, outages and dead letters. The default is [slog.Default].
 	Logger *slog.Logger
+	// Observer hears what comes of each try of a message, as a [dedup.OpMessage]. The default is the observers of the Guard.
+	// An inbox has none, so set this for its metrics. A message that is given up has the outcome "refused", with the reason
+	// "no-id", "invalid-id", "too-many-deliveries", "permanent", "max-attempts", or at shutdown "last-delivery".
+	Observer dedup.Observer
 
 	// MaxBatch limits the messages that a batch handler gets at once. The default is 500, and the
 	// most [dedup.MaxBatch]. A batch never waits to fill. A handler of one message ignores this.

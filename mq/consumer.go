@@ -8,15 +8,17 @@ import (
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/call"
 	"github.com/dedup/dedup/internal/pause"
+	"github.com/dedup/dedup/mq/internal/report"
 	"github.com/dedup/dedup/mq/internal/shutdown"
 )
 
 // A Consumer applies a handler to deliveries. It is safe for concurrent use.
 type Consumer[M any] struct {
-	deduper Deduper
-	batcher BatchDeduper                     // nil if each message goes through Once
-	handle  func(context.Context, []M) error // a handler of one message gets a batch of one
-	config  Config[M]
+	deduper  Deduper
+	batcher  BatchDeduper                     // nil if each message goes through Once
+	handle   func(context.Context, []M) error // a handler of one message gets a batch of one
+	config   Config[M]
+	observer *report.Observer
 
 	rollsBack    bool // the Deduper undoes work that fails
 	resumable    bool // the handler may use dedup.Step
@@ -97,6 +99,7 @@ func newConsumer[M any](deduper Deduper, handle func(context.Context, []M) error
 		deduper:         deduper,
 		handle:          handle,
 		config:          config,
+		observer:        report.NewObserver(config.Name, config.Observer, deduper),
 		rollsBack:       rollsBack(deduper),
 		slots:           make(chan struct{}, config.Concurrency),
 		deadLetterSlots: make(chan struct{}, config.Concurrency),

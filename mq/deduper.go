@@ -11,6 +11,7 @@ import (
 //
 // A wrapper of your own, as for metrics, needs only Once, and each message then goes through that.
 // It passes on what else its Guard or inbox can do by being a [BatchDeduper], a [Transactor] and a [Checker].
+// With the method of [dedup.Guard.Observe], it also passes on the consumer's events; see Config.Observer.
 type Deduper interface {
 	Once(ctx context.Context, key string, fn func(context.Context) error, opts ...dedup.CallOption) (ran bool, err error)
 }

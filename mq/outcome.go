@@ -41,6 +41,7 @@ func (t *try[M]) conclude(errs []error) {
 		}
 		m.outcome = t.outcomeOf(m, errs[i])
 	}
+	t.observeTry(errs)
 	if t.batcher != nil {
 		t.paceSplits()
 	}

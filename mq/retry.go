@@ -19,6 +19,7 @@ func ignoreFailure(error) {}
 // afterFailure uses up the attempt of a message that has failed. It returns a verdict, or
 // waits until the next attempt is due in place and reports false.
 func (c *Consumer[M]) afterFailure(ctx context.Context, m *message[M], fail func(error)) (_ Verdict, settled bool) {
+	c.observeFailure(ctx, m)
 	err := m.outcome.failure
 	log := c.logOf(m).With("attempt", m.attempt)
 	delay := c.backoff(m.attempt)

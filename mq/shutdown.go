@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup/internal/pause"
+	"github.com/dedup/dedup/mq/internal/report"
 )
 
 // This file has what a shutdown does with the messages that are not running. Most go back to the broker.
@@ -96,6 +97,7 @@ func (s *Stream[M]) awaitLastChance() {
 
 // afterLastChance makes a dead letter of a message on its last delivery that a shutdown has kept from running.
 func (c *Consumer[M]) afterLastChance(ctx context.Context, m *message[M], fail func(error)) Verdict {
+	c.observer.Refused(ctx, report.LastDelivery, errStopped)
 	if c.config.DeadLetter == nil {
 		return c.loseLastDelivery(ctx, m, fail)
 	}

@@ -80,7 +80,7 @@ func (c *Consumer[M]) try(ctx context.Context, batch []*message[M]) {
 		first.outcome = outcome{failure: Permanent(first.invalid)}
 		return
 	}
-	claim, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	claim, cancel := context.WithCancel(c.observer.Under(context.WithoutCancel(ctx)))
 	t := &try[M]{Consumer: c, ctx: ctx, batch: batch, hung: make(chan map[string]bool, 1)}
 	t.begin = context.AfterFunc(ctx, cancel)
 
