@@ -129,6 +129,15 @@ func (v *visit) clicker(selector string) (click func(count int)) {
 	return func(count int) { v.do(chromedp.MouseClickXY(at.X, at.Y, chromedp.ClickCount(count))) }
 }
 
+// capture writes a picture of the page, unless file is empty.
+func (v *visit) capture(file string) {
+	if file != "" {
+		picture, err := chromedp.Run(v.tab, chromedp.CaptureScreenshot())
+		must(v, err)
+		must(v, os.WriteFile(file, picture, 0o644))
+	}
+}
+
 func (v *visit) untilOrders(mode string, want int) {
 	v.Helper()
 	v.until(fmt.Sprintf(`document.querySelector("#%s .count").value`, mode), fmt.Sprint(want, "$"))
@@ -195,10 +204,9 @@ func TestTenClicks(t *testing.T) {
 		v.untilOrders(c.mode, c.orders)
 	}
 	v.until(`document.querySelectorAll("#orders li").length`, "13$")
-	if *screenshot != "" {
-		picture, err := chromedp.Run(v.tab, chromedp.CaptureScreenshot())
-		must(t, err)
-		must(t, os.WriteFile(*screenshot, picture, 0o644))
-	}
-	v.crossOrigin() // here, since a browser takes seconds to start
+	v.capture(*screenshot)
+
+	// These are here, since a browser takes seconds to start.
+	v.crossOrigin()
+	v.refusalPages()
 }

@@ -1,0 +1,113 @@
+package bench
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/integration/testserver"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/middleware/deduphttp"
+)
+
+// BenchmarkReportOnly times one client's requests over loopback, as the client sees them. A turn has fewer
+// requests than may be open as checks, so that none takes the cheaper way of an unchecked one.
+func BenchmarkReportOnly(b *testing.B) {
+	const perTurn = 500
+	f := onRedis(b)
+	dead := testserver.StartRedis(b, testserver.Options{})
+	onDead := storetest.Open(b, "redis://"+dead.Addr+"?timeout=1s", dedup.WithLogger(slog.New(slog.DiscardHandler)))
+	dead.Kill()
+
+	var open sync.WaitGroup
+	reportOnly := func(g *dedup.Guard, want string) http.Handler {
+		return deduphttp.Idempotency(g, deduphttp.Everyone, deduphttp.ReportOnly(func(_ context.Context, r deduphttp.Report) {
+			defer open.Done()
+			if r.Would != want {
+				b.Errorf("the report is %+v, want %s", r, want)
+			}
+		}))(takeOrder)
+	}
+	contenders := []struct {
+		name    string
+		handler http.Handler
+	}{
+		{"unprotected", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			defer open.Done()
+			takeOrder(w, r)
+		})},
+		{"a hash, and SetNX in the background", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			hash := sha256.New()
+			r.Body = io.NopCloser(io.TeeReader(r.Body, hash))
+			takeOrder(w, r)
+			key := r.Header.Get("Idempotency-Key")
+			go func() {
+				defer open.Done()
+				f.client.SetNX(context.Background(), key, hash.Sum(nil), ttl)
+			}()
+		})},
+		{"ReportOnly", reportOnly(f.guard, "run")},
+		{"ReportOnly, store down", reportOnly(onDead, "unavailable")},
+	}
+
+	var sent atomic.Int64
+	fmt.Printf("\n%-38s %9s %9s %9s\n", b.Name(), "bytes", "p50", "p99")
+	for _, items := range []int{1, 3500} {
+		body := orderOf(items)
+		took := make([][]time.Duration, len(contenders))
+		for range *rounds {
+			for i, c := range contenders {
+				server := httptest.NewServer(c.handler)
+				open.Add(perTurn)
+				for range perTurn {
+					began := time.Now()
+					must(b, postTo(b.Context(), server, fmt.Sprint(sent.Add(1)), body, http.StatusOK))
+					took[i] = append(took[i], time.Since(began))
+				}
+				open.Wait()
+				server.Close()
+			}
+		}
+		for i, c := range contenders {
+			slices.Sort(took[i])
+			fmt.Printf("  %-36s %9d %9v %9v\n", c.name, len(body),
+				took[i][len(took[i])/2].Round(time.Microsecond), took[i][len(took[i])*99/100].Round(time.Microsecond))
+		}
+	}
+}
+
+var takeOrder = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	_, _ = io.Copy(io.Discard, r.Body)
+	_, _ = w.Write(result)
+})
+
+func orderOf(items int) []byte {
+	const item = `{"sku": "A-100", "count": 2}`
+	return []byte(`{"items": [` + strings.Repeat(item+",", items-1) + item + `], "cents": 4200}`)
+}
+
+func postTo(ctx context.Context, server *httptest.Server, key string, body []byte, status int) error {
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, server.URL, bytes.NewReader(body))
+	if err != nil {
+		return err
+	}
+	request.Header = http.Header{"Content-Type": {"application/json"}, "Idempotency-Key": {key}}
+	response, err := server.Client().Do(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	return expect(response.StatusCode == status, errOf(io.Copy(io.Discard, response.Body)))
+}
