@@ -146,7 +146,7 @@ func (t *transport) try(r *http.Request, body io.ReadCloser) tryResult {
 	attempt.Body = body
 	resp, err := t.base.RoundTrip(attempt)
 	if err != nil {
-		return tryResult{err: err, outcome: outcomeOfError(err, connected.Load())}
+		return tryResult{err: err, outcome: retry.OutcomeOfError(err, connected.Load())}
 	}
 	// This comes before the body is read, since not even a body that breaks off is a reason to run the handler twice.
 	if forbidsRetry(resp) {
@@ -163,7 +163,7 @@ func (t *transport) try(r *http.Request, body io.ReadCloser) tryResult {
 		result.err = err
 		if result.outcome == retry.Final {
 			const wasConnected = true
-			result.outcome = outcomeOfError(err, wasConnected)
+			result.outcome = retry.OutcomeOfError(err, wasConnected)
 		}
 	}
 	return result

@@ -1,12 +1,8 @@
 package deduphttp
 
 import (
-	"compress/flate"
-	"compress/gzip"
-	"errors"
 	"io"
 	"math"
-	"net"
 	"net/http"
 	"strconv"
 	"strings"
@@ -48,32 +44,6 @@ func outcomeOfResponse(resp *http.Response) retry.Outcome {
 		return retry.Unavailable
 	}
 	return retry.Final
-}
-
-// outcomeOfError returns Final for the caller's own mistakes, such as a wrong URL or an untrusted certificate.
-func outcomeOfError(err error, wasConnected bool) retry.Outcome {
-	if isPermanent(err) {
-		return retry.Final
-	}
-	if fault, ok := errors.AsType[net.Error](err); ok && fault.Timeout() {
-		return retry.Unavailable
-	}
-	// HTTP/2 has no types for the errors of a lost connection, so nearly any error after a connection counts as one.
-	if wasConnected || errors.As(err, new(*net.OpError)) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-		return retry.Disconnected
-	}
-	return retry.Final
-}
-
-// isPermanent reports whether no retry would mend err, though it looks like the error of a lost connection.
-func isPermanent(err error) bool {
-	if lookup, ok := errors.AsType[*net.DNSError](err); ok {
-		return lookup.IsNotFound
-	}
-	op, ok := errors.AsType[*net.OpError](err)
-	isTLSAlert := ok && op.Op == "remote error"
-	return isTLSAlert || errors.As(err, new(*net.AddrError)) ||
-		errors.Is(err, gzip.ErrHeader) || errors.Is(err, gzip.ErrChecksum) || errors.As(err, new(flate.CorruptInputError))
 }
 
 // hasWrongLength reports whether r's body differs in size from its ContentLength. It measures a copy, since

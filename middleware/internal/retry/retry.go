@@ -1,4 +1,4 @@
-// Package retry decides when the HTTP and gRPC clients make another try. A client says how each try ended. This package
+// Package retry decides when the HTTP, gRPC and Connect clients make another try. A client says how each try ended. This package
 // paces the tries of one call, and keeps the retries of all calls to one host within a budget.
 package retry
 
