@@ -16,6 +16,9 @@ import (
 	"testing"
 	"time"
 
+	goredis "github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
+
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/integration/testserver"
 	"github.com/dedup/dedup/internal/storetest"
@@ -30,6 +33,7 @@ func BenchmarkReportOnly(b *testing.B) {
 	dead := testserver.StartRedis(b, testserver.Options{})
 	onDead := storetest.Open(b, "redis://"+dead.Addr+"?timeout=1s", dedup.WithLogger(slog.New(slog.DiscardHandler)))
 	dead.Kill()
+	goredis.SetLogger(&logging.VoidLogger{}) // which would print each failed dial
 
 	var open sync.WaitGroup
 	reportOnly := func(g *dedup.Guard, want string) http.Handler {
@@ -63,9 +67,13 @@ func BenchmarkReportOnly(b *testing.B) {
 	}
 
 	var sent atomic.Int64
-	fmt.Printf("\n%-38s %9s %9s %9s\n", b.Name(), "bytes", "p50", "p99")
-	for _, items := range []int{1, 3500} {
-		body := orderOf(items)
+	fmt.Printf("\n%-38s %9s %9s %9s %9s\n", b.Name(), "bytes", "gap", "p50", "p99")
+	// With no gap, large requests come faster than their digests can be worked out in the background.
+	for _, load := range []struct {
+		items int
+		gap   time.Duration
+	}{{1, 0}, {3500, 0}, {3500, 4 * time.Millisecond}} {
+		body := orderOf(load.items)
 		took := make([][]time.Duration, len(contenders))
 		for range *rounds {
 			for i, c := range contenders {
@@ -75,6 +83,7 @@ func BenchmarkReportOnly(b *testing.B) {
 					began := time.Now()
 					must(b, postTo(b.Context(), server, fmt.Sprint(sent.Add(1)), body, http.StatusOK))
 					took[i] = append(took[i], time.Since(began))
+					time.Sleep(load.gap)
 				}
 				open.Wait()
 				server.Close()
@@ -82,7 +91,7 @@ func BenchmarkReportOnly(b *testing.B) {
 		}
 		for i, c := range contenders {
 			slices.Sort(took[i])
-			fmt.Printf("  %-36s %9d %9v %9v\n", c.name, len(body),
+			fmt.Printf("  %-36s %9d %9v %9v %9v\n", c.name, len(body), load.gap,
 				took[i][len(took[i])/2].Round(time.Microsecond), took[i][len(took[i])*99/100].Round(time.Microsecond))
 		}
 	}

@@ -165,16 +165,19 @@ func (i *idempotency) planCheck(req *request, id sentID) (plan, error) {
 	if err := i.prepare(req, id); err != nil {
 		return plan{}, err
 	}
-	content, err := digest.Of(req.Request, req.body, i.rule())
-	if err != nil {
-		return plan{}, err
-	}
-	key := req.claimed
+	var content digest.Digest
 	host := call.NewHost(i.hostOf(req))
-	return plan{key, func(ctx context.Context, c *check) error {
-		err := i.checkOnce(ctx, c, key, dedup.Fingerprint(content.Sum), host)
-		return i.refusalFor(err)
-	}}, nil
+	return plan{
+		order: req.claimed,
+		digest: func(body []byte) (err error) {
+			content, err = digest.Of(req.Request, body, i.rule())
+			return err
+		},
+		ask: func(ctx context.Context, c *check) error {
+			err := i.checkOnce(ctx, c, req.claimed, dedup.Fingerprint(content.Sum), host)
+			return i.refusalFor(err)
+		},
+	}, nil
 }
 
 // verdict is the two columns for Idempotency in the table of package outcome.

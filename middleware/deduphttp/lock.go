@@ -209,7 +209,7 @@ func (l *lock) planCheck(req *request, id sentID) (plan, error) {
 		return plan{}, err
 	}
 	key := req.claimed
-	return plan{key, func(ctx context.Context, c *check) error { return l.check(ctx, c, key) }}, nil
+	return plan{order: key, ask: func(ctx context.Context, c *check) error { return l.check(ctx, c, key) }}, nil
 }
 
 // check is what handle does with the store, under [ReportOnly].

@@ -62,6 +62,8 @@ type rehearsable interface {
 type plan struct {
 	// order is the same for requests whose checks must keep their order.
 	order string
+	// digest, unless it is nil, must succeed before ask is called. It is apart because it takes long for a large body.
+	digest func(body []byte) error
 	// ask does with the store what the mode would. It returns the refusal, or nil for a run or a replay.
 	ask func(context.Context, *check) error
 }
@@ -95,19 +97,29 @@ func (rt *route) rehearse(next http.Handler, mode rehearsable) http.Handler {
 	})
 }
 
-// maxOpen limits a reporter's open checks, and also the reports that it is making in the background.
-const maxOpen = 1000
+const (
+	// maxOpen limits a reporter's open checks, and also the reports that it is making in the background.
+	maxOpen = 1000
+	// maxDigests limits the bodies that outlive their requests. Beyond it, a request works out its own digest.
+	maxDigests = 8
+)
 
 // A reporter is what the requests of one middleware with ReportOnly share.
 type reporter struct {
 	report    func(context.Context, Report)
 	checks    semaphore
+	digests   semaphore
 	reporting semaphore
 	turns     turns
 }
 
 func newReporter(report func(context.Context, Report)) *reporter {
-	return &reporter{report: report, checks: make(semaphore, maxOpen), reporting: make(semaphore, maxOpen)}
+	return &reporter{
+		report:    report,
+		checks:    make(semaphore, maxOpen),
+		digests:   make(semaphore, maxDigests),
+		reporting: make(semaphore, maxOpen),
+	}
 }
 
 type semaphore chan struct{}

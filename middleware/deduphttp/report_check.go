@@ -51,9 +51,12 @@ func (c *check) finish(report Report, end handlerEnd) {
 }
 
 // run returns once the store has answered and the handler has returned. Its error is the refusal.
-func (c *check) run(p plan) (Report, error) {
-	<-c.claiming.ready
-	err := p.ask(silently, c)
+func (c *check) run(awaitDigest func() error, ask func(context.Context, *check) error) (Report, error) {
+	err := awaitDigest()
+	if err == nil {
+		<-c.claiming.ready
+		err = ask(silently, c)
+	}
 	c.giveUpTurns()
 
 	<-c.ended

@@ -391,6 +391,15 @@ func TestReportOnlyComparesTheRequestAsItArrived(t *testing.T) {
 	})
 }
 
+func TestACheckWhoseDigestFailsHoldsUpNoOther(t *testing.T) {
+	onSite(t, func(s *site) {
+		l := reporting(s).idempotency(deduphttp.CompareFields("item"))
+		s.send(post("/pay", "cents=1", "Idempotency-Key", "k"))
+		s.send(keyed("k"))
+		l.wantWould("missing-field", "run")
+	})
+}
+
 func TestReportOnlyChangesNothingForTheHandlerOrItsClient(t *testing.T) {
 	onSite(t, func(s *site) {
 		l := reporting(s).idempotency()

@@ -14,6 +14,7 @@ import (
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/middleware/internal/digest"
 	"github.com/dedup/dedup/middleware/internal/outcome"
+	"github.com/dedup/dedup/middleware/internal/parser"
 )
 
 // A trial is one request under [ReportOnly], as far as that needs the request's own goroutines. It has three moments:
@@ -31,6 +32,9 @@ type trial struct {
 	ctx     context.Context // for the report
 	id      sentID
 	outcome outcome.Outcome
+
+	// isSelfContained means that the digest needs nothing that goes with the request, such as a framework's buffer or an upload's file.
+	isSelfContained bool
 
 	decided sync.Once // which sets one of the next two
 	check   *check
@@ -67,6 +71,7 @@ func (rt *route) beginTrial(r *http.Request, mode rehearsable) (*trial, *http.Re
 	case r.ContentLength == 0 && r.RequestURI != "": // in a request that a server has not read, 0 may mean unknown
 		t.bodyArrived(nil, nil)
 	default:
+		t.isSelfContained = parser.From(ctx) == nil
 		watched.Body = &bodyTap{ReadCloser: watched.Body, declared: r.ContentLength, limit: rt.maxBody, arrived: t.bodyArrived}
 	}
 	return t, watched
@@ -134,12 +139,31 @@ func (t *trial) startCheck(body []byte) error {
 		return errUnchecked
 	}
 	t.check = newCheck(t.route, p.order)
+	awaitDigest := t.startDigest(p, body)
 	go func() {
 		defer t.reporter.checks.release()
-		report, err := t.check.run(p)
+		report, err := t.check.run(awaitDigest, p.ask)
 		t.send(report, err)
 	}()
 	return nil
+}
+
+// startDigest leaves the digest to the check's goroutine if it can, and otherwise works it out at once.
+func (t *trial) startDigest(p plan, body []byte) (await func() error) {
+	if p.digest == nil {
+		return func() error { return nil }
+	}
+	isInBackground := t.isSelfContained && t.reporter.digests.tryAcquire()
+	if !isInBackground {
+		err := p.digest(body)
+		return func() error { return err }
+	}
+	return func() error {
+		defer t.reporter.digests.release()
+		err := p.digest(body)
+		body = nil // a check may stay open for long
+		return err
+	}
 }
 
 // end is called when the handler is over. r is the request that the handler got.

@@ -117,7 +117,7 @@ func (h *webhook) planCheck(req *request, id sentID) (plan, error) {
 		return plan{}, err
 	}
 	d.isReportOnly = true
-	return plan{dedup.Key("webhook", d.source, d.id), func(ctx context.Context, c *check) error {
+	return plan{order: dedup.Key("webhook", d.source, d.id), ask: func(ctx context.Context, c *check) error {
 		key, err := d.key(ctx, h.guard, h.retention)
 		if err != nil {
 			return err

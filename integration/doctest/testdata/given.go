@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"html/template"
 	"log"
+	"log/slog"
 	"net/http"
 	"os"
 	"testing"
@@ -51,6 +52,7 @@ var (
 	sendCode, placeOrder, charge http.Handler
 	onEvent                      http.Handler
 	verifySignature              func(http.Handler) http.Handler
+	normalize                    func(string) string
 	userID, eventID              func(*http.Request) string
 
 	pay                            func(context.Context) error

@@ -82,6 +82,11 @@
 // is already sure to be kept, and our clients then resend it only if the route is Resumable. A refusal carries Dedup-Refusal.
 // A handler that sets either header changes nothing: the mode overwrites or removes it.
 //
+// # ReportOnly
+//
+// A mode that only reports reaches the same ending and verdict, and changes nothing for the handler or the client. It has an Outcome
+// of its own, which Discard finds through [Watching]. A client that hangs up does cancel that handler, which counts by what it then answers.
+//
 // # Adapters
 //
 // The adapters for Gin, Echo and Fiber decide nothing. Each runs the rest of its chain as a [Handler] inside a mode of
