@@ -65,10 +65,10 @@ func (r *rig[M]) checkSerialGap() {
 func (r *rig[M]) checkSerialSlowHandler() {
 	bodies := numbered(4)
 	open := r.holdFirstRun()
+	c := r.startBesideAnother()
 	r.sendToOnePartition(bodies...)
-	c := r.start()
 	r.awaitCount(&r.tried, "tried", 1)
-	r.outlastAckWaitBesideAnother()
+	r.outlastAckWait()
 	open()
 	r.finish(c, bodies...)
 	r.wantOnce(&r.delivered, "delivered", bodies...)
@@ -77,10 +77,10 @@ func (r *rig[M]) checkSerialSlowHandler() {
 // checkSerialOutage shows that a message waits for the store, and uses up no deliveries.
 func (r *rig[M]) checkSerialOutage() {
 	store := r.beginOutage()
+	c := r.startBesideAnother()
 	r.publish("waiting")
-	c := r.start()
 	r.awaitAll(&r.delivered, "delivered", "waiting")
-	r.outlastAckWaitBesideAnother()
+	r.outlastAckWait()
 	r.wantOnce(&r.delivered, "delivered", "waiting")
 	store.over.Store(true)
 	r.finish(c, "waiting")
@@ -98,10 +98,16 @@ func (r *rig[M]) holdFirstRun() (open func()) {
 	return open
 }
 
-// outlastAckWaitBesideAnother has a second consumer take what the broker delivers again. The first is busy, and asks for nothing.
-func (r *rig[M]) outlastAckWaitBesideAnother() {
-	if r.adapter.AckWait > 0 {
-		r.start()
+// startBesideAnother starts two consumers if the broker takes messages back. One that is busy with
+// its message asks for nothing, so only the other can show that the broker delivers it again.
+func (r *rig[M]) startBesideAnother() consumer {
+	c := r.start()
+	if r.adapter.AckWait == 0 {
+		return c
 	}
-	r.outlastAckWait()
+	r.start()
+	if r.adapter.Ordered {
+		r.outlastAckWait() // A log's consumers must have shared out the partitions, since one that moves is delivered again.
+	}
+	return c
 }

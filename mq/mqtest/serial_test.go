@@ -146,7 +146,7 @@ func (b *broker) consumeSerially(ctx context.Context, consumer *mq.Consumer[deli
 
 func (b *broker) process(ctx context.Context, consumer *mq.Consumer[delivery], d delivery) mq.Verdict {
 	described := b.describe(d, b.name)
-	if b.isLog && b.flaw != "hands back a log's message" || consumer.Config().OrderBy != nil {
+	if b.isLog && b.flaw != "hands back a log's message" {
 		described.Attempt = 0
 	}
 	if b.flaw == "acknowledges on arrival" {
