@@ -25,6 +25,8 @@ type Guard struct {
 	// suspectTask is held while Resume makes an attempt at a task that may be killing its processes.
 	suspectTask sync.Mutex
 
+	readiness readiness
+
 	stopWatching []func() // each ends the reports of one store's losses
 }
 
@@ -53,15 +55,20 @@ func newGuard(store backend.Store, config config) *Guard {
 	if namer, ok := store.(backend.Namer); ok {
 		g.storeName = namer.Name()
 	}
+	if config.previous != nil {
+		g.readiness.stores = append(g.readiness.stores, config.previous)
+	}
+	g.readiness.stores = append(g.readiness.stores, store)
 	g.watchLosses(store)
 	g.watchLosses(config.previous)
 	return g
 }
 
 // Ping reports whether the store answers a read, and during a move whether both do. It leaves no record.
+// A full store still answers, so for a readiness check use [Guard.Ready].
 func (g *Guard) Ping(ctx context.Context) error {
 	return g.call(ctx, OpPing, func() error {
-		_, err := g.readEach(ctx, g.storedKey(record.KindPing, ""))
+		_, err := g.readEach(ctx, g.storedKey(record.KindProbe, ""))
 		return err
 	})
 }

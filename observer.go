@@ -48,6 +48,7 @@ type Op string
 // Most operations are the methods of the same name.
 const (
 	OpPing       Op = "ping"
+	OpReady      Op = "ready"
 	OpAcquire    Op = "acquire"
 	OpExtend     Op = "extend"
 	OpRelease    Op = "release"

@@ -3,6 +3,7 @@ package redis
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 
@@ -39,6 +40,28 @@ func (c *cluster) nodeOf(ctx context.Context, name string) (*goredis.Client, err
 		c.knowsLayout.Store(true)
 	}
 	return primary, err
+}
+
+// drawsPerPrimary is how many keys KeyOnEachPrimary draws for each primary that it has found. If the primaries have
+// equal shares of the slots, it misses one with a chance of e^-64. Asking for the layout would cost a round trip.
+const drawsPerPrimary = 64
+
+// KeyOnEachPrimary picks a key for each primary from those that newKey returns, which must be random. A Guard's
+// Ready writes them. A cluster's primary that has under a tenth of an equal share of the slots can be missed.
+func (s *Store) KeyOnEachPrimary(ctx context.Context, newKey func() string) ([]string, error) {
+	if s.cluster == nil {
+		return []string{newKey()}, nil
+	}
+	byAddr := map[string]string{}
+	for draws := 0; draws == 0 || draws < drawsPerPrimary*len(byAddr); draws++ {
+		key := newKey()
+		addr, err := s.cluster.addrOf(ctx, key)
+		if err != nil {
+			return nil, err
+		}
+		byAddr[addr] = key
+	}
+	return slices.Collect(maps.Values(byAddr)), nil
 }
 
 type sendFunc = func(context.Context, []*storekit.Op) error

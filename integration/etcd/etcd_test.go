@@ -155,6 +155,8 @@ func TestFullCluster(t *testing.T) {
 	if replay, err := pay("0"); !replay.Replayed {
 		t.Errorf("replay on a full cluster: %v", err)
 	}
+	must(t, g.Ping(ctx))
+	storefaults.IsNotReady(t, g, "store is full")
 
 	wantFindings := func(want string) {
 		findings, err := storetest.OpenStore(t, url).(backend.Auditor).Audit(ctx)
@@ -167,6 +169,28 @@ func TestFullCluster(t *testing.T) {
 	wantFindings(full + `{etcd has not been compacted[^}]* false} ` + alone)
 	must(t, errOf(client.Compact(ctx, 3)))
 	wantFindings(full + alone)
+}
+
+// A revision counts against the quota until a compaction, and a cluster revokes only so many leases a second.
+func TestReadyUsesUpNoRevisionAndNoLease(t *testing.T) {
+	t.Parallel()
+	url, client := startOne(t)
+	storefaults.StaysReady(t, url)
+	leases, err := client.Leases(t.Context())
+	must(t, err)
+	if leases.Revision != 1 || len(leases.Leases) > 0 {
+		t.Errorf("the revision is %d, and there are %d leases", leases.Revision, len(leases.Leases))
+	}
+}
+
+func TestReadyTellsOfAUserWhoMayOnlyRead(t *testing.T) {
+	t.Parallel()
+	url, admin := startOne(t, "--bcrypt-cost=4")
+	requireUser(t, admin, "other")
+	root := connect(t, clientv3.Config{Endpoints: admin.Endpoints(), Username: "root", Password: "root-secret"})
+	must(t, errOf(root.RoleGrantPermission(t.Context(), "app", "dedup:", "dedup;", clientv3.PermissionType(clientv3.PermRead))))
+	g := storetest.Open(t, strings.Replace(url, "//", "//app:p%40ss@", 1)+"?timeout=2s")
+	storefaults.IsNotReady(t, g, "permission denied")
 }
 
 func TestDrainsAndKeepsLocksShort(t *testing.T) {

@@ -141,6 +141,7 @@ func TestOnOneServer(t *testing.T) {
 		"a golden list outlasts a purge":                      goldenListOutlastsAPurge,
 		"a list costs as much as its open records":            listCostFollowsOpenRecords,
 		"a list waits for no locked row":                      lockedRowHoldsUpNoList,
+		"Ready leaves no row":                                 readyLeavesNoRow,
 		"lost replies":                                        lostReplies,
 		"pasted URLs work":                                    pastedURLsWork,
 		"Open names what is wrong":                            openNamesWhatIsWrong,

@@ -55,6 +55,7 @@ func Outages(t *testing.T, server Server, store backend.Store) {
 	failsClosed(t, g)
 	server.Start()
 	Recovers(t, g)
+	BecomesReady(t, g)
 
 	freeze(t, server, g)
 	defer server.Thaw()
@@ -109,6 +110,7 @@ func failsClosed(t *testing.T, g *dedup.Guard) {
 	var wg sync.WaitGroup
 	for name, call := range map[string]func() error{
 		"Ping":       func() error { return g.Ping(ctx) },
+		"Ready":      func() error { return g.Ready(ctx) },
 		"Acquire":    func() error { return storetest.ErrOf(g.Acquire(ctx, rand.Text())) },
 		"Issue":      func() error { return storetest.ErrOf(g.Issue(ctx, "user")) },
 		"Consume":    func() error { return g.Consume(ctx, "user", storetest.WellFormedToken) },

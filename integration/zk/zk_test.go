@@ -64,6 +64,20 @@ func TestConformance(t *testing.T) {
 	}
 }
 
+func TestReadyLeavesNoNode(t *testing.T) {
+	t.Parallel()
+	addr := startOne(t)
+	storefaults.StaysReady(t, "zk://"+addr)
+	conn := connect(t, addr)
+	shards, _, err := conn.Children("/dedup")
+	must(t, err)
+	for _, shard := range shards {
+		if left, _, err := conn.Children("/dedup/" + shard); len(left) > 0 || err != nil {
+			t.Errorf("the shard %s has %v, %v", shard, left, err)
+		}
+	}
+}
+
 // This is format version 1 as docs/internals/storage-format.md gives it. Never change it to make a test pass.
 func TestGoldenNode(t *testing.T) {
 	t.Parallel()

@@ -17,7 +17,7 @@ const (
 	KindDo      Kind = 'd'
 	KindJournal Kind = 'j'
 	KindState   Kind = 's'
-	KindPing    Kind = 'p' // read, and never written
+	KindProbe   Kind = 'p' // Ping reads one key, which is never written, and Ready writes random ones
 )
 
 // A Prefix starts the stored keys of one namespace.
