@@ -8,6 +8,8 @@ import (
 
 	amqp "github.com/rabbitmq/amqp091-go"
 
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/integration/testserver"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/mq"
 	"github.com/dedup/dedup/mq/deduprabbit"
@@ -40,6 +42,7 @@ func (b broker) failures(t *testing.T) {
 		must(t, conn.Close())
 		wantError(t, consumer.wait(t), "the channel closed")
 	})
+	t.Run("a full store at the start", b.fullStore)
 	t.Run("a closed connection", func(t *testing.T) {
 		conn := b.connect(t)
 		consumer := hold(t, conn, b.queueOf(t, quorum, "a"), nil)
@@ -61,6 +64,28 @@ func (b broker) failures(t *testing.T) {
 			wantError(t, consumer.wait(t), "was the queue deleted")
 		})
 	}
+}
+
+// A message that a consumer takes and cannot run loses a delivery when that consumer dies.
+func (b broker) fullStore(t *testing.T) {
+	redis := testserver.StartRedis(t, testserver.Options{Config: []string{"maxmemory 1"}})
+	refusals := make(chan dedup.Op, 1000)
+	g := storetest.Open(t, "redis://"+redis.Addr, dedup.WithObserver(func(_ context.Context, e dedup.Event) {
+		if e.Outcome == dedup.OutcomeUnavailable {
+			refusals <- e.Op
+		}
+	}))
+	queue, handled := b.queueOf(t, quorum, "a"), make(chan struct{}, 1)
+	consumer := start(t, g, b.conn, queue, func(context.Context, amqp.Delivery) error { notify(handled); return nil }, oneSlot(nil))
+	for range 2 {
+		if op := receive(t, "a call that the store refuses", refusals); op != dedup.OpReady {
+			t.Fatalf("the consumer has taken a message, and called %s", op)
+		}
+	}
+	b.awaitReady(t, queue, 1)
+	redis.Do("config", "set", "maxmemory", 0)
+	receive(t, "the message to be handled", handled)
+	must(t, consumer.stop(t))
 }
 
 // unreachable is an outage that shows in Ping too, as a Guard's does.

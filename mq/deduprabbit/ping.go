@@ -9,6 +9,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/dedup/dedup/internal/pause"
+	"github.com/dedup/dedup/mq"
 )
 
 const (
@@ -17,18 +18,31 @@ const (
 	pingPause   = time.Second
 )
 
-type pinger interface{ Ping(context.Context) error }
+// A storeCheck returns nil if the store would take a message's key.
+type storeCheck func(context.Context) error
 
-// awaitStore waits until the store answers or ctx ends, and fails if the channel closes first.
-// Without that wait, each restart during an outage would cost the first messages of the queue a delivery.
-func (s *subscription) awaitStore(ctx context.Context, closed <-chan *amqp.Error) error {
-	store, ok := s.deduper.(pinger)
-	if !ok {
+// checkOf returns nil for a Deduper that cannot be asked. Ready comes first, since a full store answers a Guard's Ping.
+func checkOf(deduper mq.Deduper) storeCheck {
+	switch store := deduper.(type) {
+	case interface{ Ready(context.Context) error }:
+		return store.Ready
+	case interface{ Ping(context.Context) error }:
+		return store.Ping
+	default:
 		return nil
 	}
-	// The Pings have a goroutine of their own, so that one that hangs cannot hide a closed channel.
+}
+
+// awaitStore waits until the store is ready or ctx ends, and fails if the channel closes first.
+// Without that wait, each restart during an outage would cost the first messages of the queue a delivery.
+func (s *subscription) awaitStore(ctx context.Context, closed <-chan *amqp.Error) error {
+	check := checkOf(s.deduper)
+	if check == nil {
+		return nil
+	}
+	// The checks have a goroutine of their own, so that one that hangs cannot hide a closed channel.
 	result := make(chan error, 1)
-	go func() { result <- s.pingUntilUp(ctx, store) }()
+	go func() { result <- s.pingUntilUp(ctx, check) }()
 	select {
 	case err := <-result:
 		return err
@@ -40,16 +54,16 @@ func (s *subscription) awaitStore(ctx context.Context, closed <-chan *amqp.Error
 }
 
 // pingUntilUp fails only if the queue is missing, which an outage must not hide.
-func (s *subscription) pingUntilUp(ctx context.Context, store pinger) error {
+func (s *subscription) pingUntilUp(ctx context.Context, check storeCheck) error {
 	for first := true; ctx.Err() == nil; first = false {
 		call, cancel := context.WithTimeout(ctx, pingTimeout)
-		err := store.Ping(call)
+		err := check(call)
 		cancel()
 		if err == nil || ctx.Err() != nil {
 			break
 		}
 		if first {
-			s.log.WarnContext(ctx, "dedup: taking no messages until the store answers", "error", err)
+			s.log.WarnContext(ctx, "dedup: taking no messages until the store is ready", "error", err)
 			if err := s.checkQueue(); err != nil {
 				return err
 			}
