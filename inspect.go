@@ -60,6 +60,7 @@ func Peek[T any](ctx context.Context, g *Guard, key string) (Progress[T], error)
 //
 // The value is the result as the codec has encoded it. A response that the middleware has kept gives
 // [ErrEncrypted] unless the Guard has [WithEncryption], since only the request's own key opens it.
+// deduphttp.StatusOf and dedupgrpc.CodeOf read one that is opened.
 func (g *Guard) PeekStored(ctx context.Context, storedKey string) (Progress[[]byte], error) {
 	if g.keyPrefix.IsTask(storedKey) {
 		untyped := &Task[[]byte, []byte]{guard: g}

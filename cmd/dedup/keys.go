@@ -25,7 +25,7 @@ const partsHelp = `The middleware and the consumers make these keys:
 With Everyone, the caller is urn:dedup:everyone. The path has no query, and its escapes are decoded but for %2F and %25. If several endpoints get one webhook event, the first has the key above; another path adds itself as a part, and another host its path and name. The key has no quotes. Write --part=-x for a part that starts with a dash. A lock can be named only as a log prints it. Tokens, states and the inbox's marks cannot be named. A task has keys of its own, so inspect needs its name in --task.`
 
 // open returns the key, and a Guard on the store that has it.
-func (k keyFlags) open(ctx context.Context, c *cli) (g *dedup.Guard, key string, err error) {
+func (k keyFlags) open(ctx context.Context, c *cli, opts ...dedup.Option) (g *dedup.Guard, key string, err error) {
 	key = k.Key
 	if (key == "") == (k.Parts == nil) {
 		return nil, "", fmt.Errorf("%w: give either --key or --part", dedup.ErrInvalid)
@@ -33,7 +33,7 @@ func (k keyFlags) open(ctx context.Context, c *cli) (g *dedup.Guard, key string,
 	if k.Parts != nil {
 		key = dedup.Key(k.Parts...)
 	}
-	g, err = c.openRecords(ctx)
+	g, err = c.openRecords(ctx, opts...)
 	return g, key, err
 }
 
@@ -41,10 +41,12 @@ func (k keyFlags) open(ctx context.Context, c *cli) (g *dedup.Guard, key string,
 const statusUnknown = "unknown"
 
 type keyReport struct {
-	Status    string       `json:"status"`
+	Status string `json:"status"`
+	answer
 	Steps     []stepReport `json:"steps,omitempty"`
 	Final     *finalReport `json:"final,omitempty"`
 	Encrypted bool         `json:"encrypted,omitempty"`
+	Needs     string       `json:"needs,omitempty"` // to open what is encrypted
 	failure
 }
 
@@ -57,6 +59,7 @@ type finalReport struct {
 func (r *keyReport) String() string {
 	var text strings.Builder
 	fmt.Fprintln(&text, r.Status)
+	r.write(&text)
 	writeSteps(&text, r.Steps)
 	if r.Final != nil {
 		fmt.Fprintf(&text, "  final %q: %q\n", r.Final.Code, r.Final.Message)
@@ -66,6 +69,7 @@ func (r *keyReport) String() string {
 	}
 	if r.Encrypted {
 		fmt.Fprintln(&text, "  its result or final error is encrypted")
+		fmt.Fprintln(&text, "  opening it needs", r.Needs)
 	}
 	return text.String()
 }
@@ -73,11 +77,13 @@ func (r *keyReport) String() string {
 // find looks for key as an application gives it, and then as a log prints it. An application's own
 // key could look like a stored one, so that sense goes first. isStored says in which sense the report is meant.
 func (c *cli) find(ctx context.Context, g *dedup.Guard, key string) (found *keyReport, isStored bool, err error) {
-	found, err = reportOf(dedup.Peek[[]byte](ctx, g, key))
+	progress, err := dedup.Peek[[]byte](ctx, g, key)
+	found, err = reportOf(key, progress, err)
 	if err != nil || found.Status != string(dedup.StatusAbsent) || !record.IsStored(key) {
 		return found, false, err
 	}
-	stored, err := reportOf(g.PeekStored(ctx, key))
+	progress, err = g.PeekStored(ctx, key)
+	stored, err := reportOf("", progress, err)
 	if errors.Is(err, dedup.ErrInvalid) {
 		const message = "dedup: this looks like a stored key, but is not that of a call, a task or a lock in the URL's namespace"
 		c.logger().Warn(message, "namespace", g.Settings().Namespace)
@@ -86,12 +92,16 @@ func (c *cli) find(ctx context.Context, g *dedup.Guard, key string) (found *keyR
 	return stored, true, err
 }
 
-// reportOf is given the results of a Peek.
-func reportOf(progress dedup.Progress[[]byte], err error) (*keyReport, error) {
+// reportOf is given the results of a Peek. key is empty if only the stored key is known.
+func reportOf(key string, progress dedup.Progress[[]byte], err error) (*keyReport, error) {
 	if progress.Status == "" {
 		return nil, err
 	}
-	r := &keyReport{Status: string(progress.Status), Encrypted: errors.Is(err, dedup.ErrEncrypted)}
+	r := &keyReport{Status: string(progress.Status), answer: answerOf(key, progress, err)}
+	if errors.Is(err, dedup.ErrEncrypted) {
+		r.Encrypted = true
+		r.Needs = neededToOpen(key == "")
+	}
 	if isCutShort(err) {
 		r.Status = statusUnknown
 	}
@@ -111,10 +121,14 @@ type inspectCommand struct {
 	Task string `placeholder:"NAME" help:"The name of the task that has the key, as it is given to NewTask. Leave it out with a stored key."`
 }
 
-func (*inspectCommand) Help() string { return partsHelp }
+func (*inspectCommand) Help() string { return answerHelp + "\n\n" + partsHelp }
 
 func (i *inspectCommand) execute(ctx context.Context, c *cli) (report, error) {
-	g, key, err := i.open(ctx, c)
+	encryption, err := encryptionOptions()
+	if err != nil {
+		return nil, err
+	}
+	g, key, err := i.open(ctx, c, encryption...)
 	if err != nil {
 		return nil, err
 	}
@@ -135,7 +149,8 @@ func (i *inspectCommand) find(ctx context.Context, c *cli, g *dedup.Guard, key s
 	if err != nil {
 		return nil, err
 	}
-	return reportOf(task.Peek(ctx, key))
+	progress, err := task.Peek(ctx, key)
+	return reportOf(dedup.Key("task", i.Task, key), progress, err) // A task's key is never the middleware's, whatever its parts.
 }
 
 // untypedTask returns a task that is never run. Neither Peek's status nor Cancel depends on a task's types.

@@ -47,7 +47,7 @@ type cli struct {
 
 	Check   checkCommand   `cmd:"" help:"Test the guarantees on your own deployment, and report risky settings."`
 	Run     runCommand     `cmd:"" help:"Run a command unless it has succeeded under the same key, on any host."`
-	Inspect inspectCommand `cmd:"" help:"Say whether a key's work is absent, running, unfinished, done or of unknown outcome, and list its steps."`
+	Inspect inspectCommand `cmd:"" help:"Say whether a key's work is absent, running, unfinished, done or of unknown outcome, and show its steps or its HTTP status."`
 	Forget  forgetCommand  `cmd:"" help:"Delete a key's record, so that its work can run again."`
 	List    listCommand    `cmd:"" help:"Show the unfinished tasks, oldest first."`
 	Cancel  cancelCommand  `cmd:"" help:"Close an unfinished task, and show the steps that it has begun. Nothing is refunded."`
@@ -138,17 +138,17 @@ func (c *cli) previousURL() (url string, isMoving bool) {
 }
 
 // openRecords is open for a command that looks for what an application has stored.
-func (c *cli) openRecords(ctx context.Context) (*dedup.Guard, error) {
-	g, err := c.open(ctx, c.logger())
+func (c *cli) openRecords(ctx context.Context, opts ...dedup.Option) (*dedup.Guard, error) {
+	g, err := c.open(ctx, c.logger(), opts...)
 	if err == nil && c.isInMemory() {
 		c.logger().Warn("dedup: memory:// starts empty, and forgets all when this process ends")
 	}
 	return g, err
 }
 
-func (c *cli) open(ctx context.Context, log *slog.Logger) (*dedup.Guard, error) {
+func (c *cli) open(ctx context.Context, log *slog.Logger, opts ...dedup.Option) (*dedup.Guard, error) {
 	if c.URL == "" {
 		return nil, fmt.Errorf("%w: name the store with --url or DEDUP_URL, such as redis://localhost:6379", dedup.ErrInvalid)
 	}
-	return dedup.Open(ctx, c.URL, dedup.WithLogger(log))
+	return dedup.Open(ctx, c.URL, append(opts, dedup.WithLogger(log))...)
 }

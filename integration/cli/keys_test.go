@@ -30,15 +30,16 @@ func TestPartsNameTheKeysOfAdapters(t *testing.T) {
 	must(t, err)
 
 	for _, c := range []struct {
-		parts []string
-		send  func()
+		parts      []string
+		text, json string // what inspect adds to "done"
+		send       func()
 	}{
-		{[]string{"--part", "http", "--part", "Doe, Ann", "--part", "POST", "--part", "/pay", "--part=-1"}, func() {
+		{[]string{"--part", "http", "--part", "Doe, Ann", "--part", "POST", "--part", "/pay", "--part=-1"}, "  HTTP status 200\n", `,"http_status":200`, func() {
 			r := httptest.NewRequest(http.MethodPost, "/pay", nil)
 			r.Header.Set("Idempotency-Key", `"-1"`)
 			handler.ServeHTTP(httptest.NewRecorder(), r)
 		}},
-		{[]string{"--part", "mq", "--part", "billing", "--part", "", "--part", `a\,b`}, func() {
+		{[]string{"--part", "mq", "--part", "billing", "--part", "", "--part", `a\,b`}, "", "", func() {
 			consumer.Process(t.Context(), mq.Delivery[string]{ID: `a\,b`})
 		}},
 	} {
@@ -46,8 +47,8 @@ func TestPartsNameTheKeysOfAdapters(t *testing.T) {
 		runs = 0
 		command("forget").Want(0, "absent\n", "")
 		c.send()
-		command("inspect").Want(0, "done\n", "")
-		command("inspect", "--json").Want(0, `{"status":"done"}`+"\n", "")
+		command("inspect").Want(0, "done\n"+c.text, "")
+		command("inspect", "--json").Want(0, `{"status":"done"`+c.json+"}\n", "")
 		command("forget").Want(0, "forgotten\n", "")
 		if c.send(); runs != 2 {
 			t.Errorf("%q ran %d times", c.parts, runs)
@@ -96,7 +97,7 @@ func TestAnOutcomeSealedUnderItsOwnKeyOpensOnlyWithThatKey(t *testing.T) {
 	}, dedup.CallOption(call.NewPrivate()))
 	const stored = "--key=shop:d:O_ixV8Qjju_lrkpm7Kgcaw"
 	cmdtest.Start(t, url, "inspect", "--key=order-42").Want(0, "done\n  final \"card\": \"EOF\"\n", "")
-	cmdtest.Start(t, url, "inspect", stored).Want(0, "done\n  its result or final error is encrypted\n", "")
+	cmdtest.Start(t, url, "inspect", stored).Want(0, encrypted+needsKey+orParts+"\n", "")
 	cmdtest.Start(t, url, "forget", stored).Want(0, "forgotten\n", "")
 }
 
@@ -124,7 +125,7 @@ func TestKeysAsALogPrintsThem(t *testing.T) {
 
 	// The application's own key goes first.
 	must(t, storetest.ErrOf(dedup.Do(t.Context(), g, "shop:d"+hash, func(context.Context) (int, error) { return 7, nil })))
-	want("inspect", "shop:d"+hash, 0, "done\n  its result or final error is encrypted\n", "")
+	want("inspect", "shop:d"+hash, 0, encrypted+needsKey+"\n", "")
 	for _, next := range []string{"unfinished\n  begun \"charge\"\n", "absent\n"} {
 		want("forget", "shop:d"+hash, 0, "forgotten\n", "")
 		want("inspect", "order-42", 0, next, "")

@@ -96,3 +96,13 @@ func (rec *recording) finish(out *watcher) *response {
 	first.header = append(first.header, trailerChanges(rec.outerHeader, header, rec.announcedTrailers)...)
 	return first
 }
+
+// StatusOf returns the status of a recorded response, for a tool that cannot use [Peek] since it lacks the request's parts.
+// It takes the value of [dedup.Guard.PeekStored], and reports false unless that has the form of a response.
+func StatusOf(result []byte) (status int, ok bool) {
+	first, err := decodeResponse(result)
+	if err != nil {
+		return 0, false
+	}
+	return first.status, true
+}
