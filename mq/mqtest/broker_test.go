@@ -52,6 +52,9 @@ func newQueue(f flaw, isLog bool) Queue[delivery] {
 				inner := handle
 				handle = func(_ context.Context, d delivery) error { return inner(ctx, d) }
 			}
+			if f == "ignores OrderBy" {
+				config.OrderBy = nil
+			}
 			consumer, err := mq.New(deduper, handle, config)
 			return errors.Join(err, b.consume(ctx, consumer))
 		},
@@ -166,11 +169,7 @@ func (b *broker) consume(ctx context.Context, consumer *mq.Consumer[delivery]) e
 			if b.flaw == "acknowledges on arrival" {
 				b.ack(d)
 			}
-			if delivery := b.describe(d, source); b.flaw == "ignores OrderBy" {
-				b.settle(ctx, d, consumer.Process(ctx, delivery))
-			} else {
-				stream.Add(delivery)
-			}
+			stream.Add(b.describe(d, source))
 		}
 		time.Sleep(10 * time.Millisecond)
 	}
