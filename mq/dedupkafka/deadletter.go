@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
-	"strings"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -24,14 +22,13 @@ import (
 // through a client of its own, which connects as producer does. If the broker refuses that, it gives up our headers.
 func DeadLetterTo(producer *kgo.Client, topic string) func(context.Context, *kgo.Record, mq.Failure) error {
 	return func(ctx context.Context, r *kgo.Record, failure mq.Failure) error {
-		ours := []kgo.RecordHeader{
-			{Key: mq.IDHeader, Value: []byte(failure.ID)},
-			{Key: mq.ErrorHeader, Value: []byte(failure.Summary())},
-			{Key: "Dedup-Topic", Value: []byte(r.Topic)},
+		var letters []kgo.Record
+		for _, choice := range headers.OfDeadLetter(r.Headers, r.Topic, failure) {
+			letters = append(letters, kgo.Record{Topic: topic, Key: r.Key, Value: r.Value, Headers: choice})
 		}
-		err := produce(ctx, producer, letterOf(r, topic, ours))
+		err := produce(ctx, producer, letters[0])
 		if errors.Is(err, kerr.MessageTooLarge) {
-			return produceLarge(ctx, producer, r, topic, ours)
+			return produceLarge(ctx, producer, letters)
 		}
 		if errors.Is(err, kgo.ErrClientClosed) {
 			return fmt.Errorf("%w: %w", mq.ErrDeadLetterClosed, err)
@@ -40,32 +37,23 @@ func DeadLetterTo(producer *kgo.Client, topic string) func(context.Context, *kgo
 	}
 }
 
-// letterOf returns a copy of r for a topic. The added headers replace those of r that have their names.
-func letterOf(r *kgo.Record, topic string, added []kgo.RecordHeader) *kgo.Record {
-	kept := slices.DeleteFunc(slices.Clone(r.Headers), func(old kgo.RecordHeader) bool {
-		return slices.ContainsFunc(added, func(h kgo.RecordHeader) bool { return strings.EqualFold(h.Key, old.Key) })
-	})
-	return &kgo.Record{Topic: topic, Key: r.Key, Value: r.Value, Headers: append(kept, added...)}
-}
-
 // produce uses ProduceSync, which does not linger for more records. Once the record is sent, ProduceSync ignores ctx.
-func produce(ctx context.Context, producer *kgo.Client, letter *kgo.Record) error {
+func produce(ctx context.Context, producer *kgo.Client, letter kgo.Record) error {
 	_, err := shutdown.Await(ctx, func(ctx context.Context) (*kgo.Record, error) {
-		return producer.ProduceSync(ctx, letter).First()
+		return producer.ProduceSync(ctx, &letter).First()
 	})
 	return err
 }
 
-// produceLarge sends the fullest letter that the broker takes: with all of our headers, without the error, or with none of ours.
-func produceLarge(ctx context.Context, like *kgo.Client, r *kgo.Record, topic string, ours []kgo.RecordHeader) error {
+// produceLarge sends the first of the letters that the broker takes.
+func produceLarge(ctx context.Context, like *kgo.Client, letters []kgo.Record) error {
 	producer, err := newLargeProducer(like)
 	if err != nil {
 		return fmt.Errorf("dedupkafka: making a client for a large dead letter: %w", err)
 	}
 	defer producer.Close()
-	withoutError := slices.DeleteFunc(slices.Clone(ours), func(h kgo.RecordHeader) bool { return h.Key == mq.ErrorHeader })
-	for _, added := range [][]kgo.RecordHeader{ours, withoutError, nil} {
-		err = produce(ctx, producer, letterOf(r, topic, added))
+	for _, letter := range letters {
+		err = produce(ctx, producer, letter)
 		if !errors.Is(err, kerr.MessageTooLarge) {
 			break
 		}

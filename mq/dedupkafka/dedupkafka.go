@@ -17,14 +17,12 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/kafka"
 	"github.com/dedup/dedup/mq/internal/shutdown"
 )
 
 // Config configures [Consume] and [ConsumeBatch].
 type Config = mq.Config[*kgo.Record]
-
-// defaultPrefetch is large, since behind one slow record it is all that keeps the other handlers busy.
-const defaultPrefetch = 10_000
 
 // Consume runs handle once for each record. When ctx ends, it lets running handlers
 // finish, commits, leaves the group and returns nil. It fails if no broker answers at
@@ -44,7 +42,7 @@ func Consume(
 	ctx context.Context, deduper mq.Deduper,
 	handle func(context.Context, *kgo.Record) error, config Config, opts ...kgo.Opt,
 ) error {
-	consumer, err := mq.New(deduper, isolated(handle), adapted(config))
+	consumer, err := mq.New(deduper, kafka.Isolated(handle, copyOf), adapted(config))
 	if err != nil {
 		return err
 	}
@@ -57,7 +55,7 @@ func ConsumeBatch(
 	ctx context.Context, deduper mq.Deduper,
 	handle func(context.Context, []*kgo.Record) error, config Config, opts ...kgo.Opt,
 ) error {
-	consumer, err := mq.NewBatch(deduper, isolatedBatch(handle), adapted(config))
+	consumer, err := mq.NewBatch(deduper, kafka.IsolatedBatch(handle, copyOf), adapted(config))
 	if err != nil {
 		return err
 	}
@@ -66,7 +64,7 @@ func ConsumeBatch(
 
 // adapted adds Kafka's own defaults and rules to the user's configuration.
 func adapted(config Config) Config {
-	config.Prefetch = cmp.Or(config.Prefetch, defaultPrefetch)
+	config.Prefetch = cmp.Or(config.Prefetch, kafka.DefaultPrefetch)
 	// A transaction's marker is nothing to handle, but the commit must pass it.
 	skip := config.Skip
 	config.Skip = func(r *kgo.Record) bool { return r.Attrs.IsControl() || skip != nil && skip(r) }
@@ -78,27 +76,6 @@ func consume(ctx context.Context, consumer *mq.Consumer[*kgo.Record], opts []kgo
 	defer stopper.Stop()
 	err := stayInGroup(ctx, consumer, stopper.Fail, opts)
 	return stopper.Join("dedupkafka", err)
-}
-
-// isolated gives each run of handle a copy of the record. A handler that produces the record
-// changes its topic and offset, which a retry and a dead letter still need.
-func isolated(handle func(context.Context, *kgo.Record) error) func(context.Context, *kgo.Record) error {
-	if handle == nil {
-		return nil
-	}
-	return func(ctx context.Context, r *kgo.Record) error { return handle(ctx, copyOf(r)) }
-}
-
-func isolatedBatch(handle func(context.Context, []*kgo.Record) error) func(context.Context, []*kgo.Record) error {
-	if handle == nil {
-		return nil
-	}
-	return func(ctx context.Context, batch []*kgo.Record) error {
-		for i, r := range batch {
-			batch[i] = copyOf(r)
-		}
-		return handle(ctx, batch)
-	}
 }
 
 func copyOf(r *kgo.Record) *kgo.Record {

@@ -2,24 +2,18 @@ package dedupkafka
 
 import (
 	"context"
-	"crypto/sha256"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/kafka"
 )
 
-// idOf takes the last such header in any case, as Kafka's own lastHeader does.
-func idOf(r *kgo.Record) string {
-	for _, header := range slices.Backward(r.Headers) {
-		if strings.EqualFold(header.Key, mq.IDHeader) {
-			return string(header.Value)
-		}
-	}
-	return ""
+var headers = kafka.Headers[kgo.RecordHeader]{
+	IsNamed: func(h kgo.RecordHeader, name string) bool { return strings.EqualFold(h.Key, name) },
+	Value:   func(h kgo.RecordHeader) []byte { return h.Value },
+	New:     func(name string, value []byte) kgo.RecordHeader { return kgo.RecordHeader{Key: name, Value: value} },
 }
 
 type topicIDKey struct{}
@@ -50,10 +44,6 @@ func ByPositionAndContent(r *kgo.Record) string {
 	if topicID == [16]byte{} {
 		return ""
 	}
-	// This is part of the stored format. Headers are left out, since a client's hooks may change them.
-	hash := sha256.New()
-	_, _ = fmt.Fprintf(hash, "%d,%d,%d,", r.LeaderEpoch, r.Timestamp.UnixMilli(), len(r.Key))
-	hash.Write(r.Key)
-	hash.Write(r.Value)
-	return fmt.Sprintf("%x/%d/%d/%x", topicID, r.Partition, r.Offset, hash.Sum(nil)[:16])
+	// This is part of the stored format.
+	return fmt.Sprintf("%x/%d/%d/%s", topicID, r.Partition, r.Offset, kafka.Digest(r.LeaderEpoch, r.Timestamp, r.Key, r.Value))
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/kafka"
 )
 
 // A partition has a worker and a stream for as long as it has a backlog. The member's lock guards its fields.
@@ -15,28 +16,21 @@ type partition struct {
 	stop    context.CancelFunc
 	changed chan struct{} // wakes the worker
 
-	backlog []entry // from the first record that is not finished
-	bytes   int     // of those records
-	fetches int     // that brought them
+	backlog kafka.Backlog[*kgo.Record, position]
+	fetches int // that brought its records
 
 	// These are for throttle.
 	paused        bool
 	slow          bool      // the records of its latest fetch took longer than fetchWait
 	lastFetchDone time.Time // when those records were done
 
-	// These count records from the worker's start, as the stream's indexes do.
-	passed   int64 // have left the backlog
-	added    int64 // have gone to the stream
-	outdated int64 // came before a rewind, and so must not be marked
-
+	outdated   int64 // the records with lower indexes in the stream came before a rewind, and so must not be marked
 	unfinished int64 // all offsets below this are done
 }
 
-// An entry is a record in a backlog. It has its own copy of what a DeadLetter may overwrite.
-type entry struct {
-	record    *kgo.Record // nil once the stream has it
+// A position is where a record ends.
+type position struct {
 	next      kgo.EpochOffset
-	bytes     int
 	endsFetch bool
 }
 
@@ -67,9 +61,9 @@ func (m *member) enqueue(ctx context.Context, at topicPartition, fetched []*kgo.
 		m.workers.Go(func() { m.work(ctx, p) })
 	}
 	for i, r := range fetched {
-		e := entry{record: r, next: positionAfter(r), bytes: sizeOf(r), endsFetch: i == len(fetched)-1}
-		p.backlog = append(p.backlog, e)
-		p.bytes += e.bytes
+		end := position{next: positionAfter(r), endsFetch: i == len(fetched)-1}
+		delivery := mq.Delivery[*kgo.Record]{Message: r, Source: at.topic, ID: headers.ID(r.Headers)}
+		p.backlog.Add(delivery, kafka.Entry[position]{Position: end, Bytes: sizeOf(r)})
 	}
 	p.fetches++
 	m.noteChange(p)
@@ -77,15 +71,8 @@ func (m *member) enqueue(ctx context.Context, at topicPartition, fetched []*kgo.
 
 // noteChange follows each change of a backlog. It needs m.mu.
 func (m *member) noteChange(p *partition) {
-	wake(p.changed)
+	kafka.Wake(p.changed)
 	m.resumeIfRoomy(p)
-}
-
-func wake(waiter chan<- struct{}) {
-	select {
-	case waiter <- struct{}{}:
-	default:
-	}
 }
 
 // work feeds a partition's backlog to a stream, until the backlog is empty or the partition is taken away.
@@ -99,20 +86,7 @@ func (m *member) work(ctx context.Context, p *partition) {
 		},
 	})
 	defer stream.Close()
-	for room := stream.Room(); room > 0; room = stream.Room() {
-		deliveries, more := m.next(p, room)
-		if !more {
-			return
-		}
-		if len(deliveries) > 0 {
-			stream.Add(deliveries...)
-			continue
-		}
-		select {
-		case <-p.changed:
-		case <-ctx.Done():
-		}
-	}
+	kafka.Feed(ctx, stream, p.changed, func(room int) ([]mq.Delivery[*kgo.Record], bool) { return m.next(p, room) })
 }
 
 // next returns up to room records that the stream has not had yet, and reports false if the worker is to end.
@@ -122,19 +96,11 @@ func (m *member) next(p *partition, room int) (deliveries []mq.Delivery[*kgo.Rec
 	if m.partitions[p.topicPartition] != p {
 		return nil, false
 	}
-	if len(p.backlog) == 0 {
+	if p.backlog.Len() == 0 {
 		delete(m.partitions, p.topicPartition)
 		return nil, false
 	}
-	waiting := p.backlog[p.added-p.passed:]
-	deliveries = make([]mq.Delivery[*kgo.Record], min(len(waiting), room))
-	for i := range deliveries {
-		r := waiting[i].record
-		waiting[i].record = nil
-		deliveries[i] = mq.Delivery[*kgo.Record]{Message: r, Source: p.topic, ID: idOf(r)}
-	}
-	p.added += int64(len(deliveries))
-	return deliveries, true
+	return p.backlog.Take(room), true
 }
 
 // mark lets the commit pass the record with the stream's index last, unless the partition was revoked or rewound meanwhile.
@@ -144,17 +110,14 @@ func (m *member) mark(p *partition, last int64) {
 	if m.partitions[p.topicPartition] != p {
 		return
 	}
-	finished := p.backlog[:last+1-p.passed]
-	p.backlog = p.backlog[len(finished):]
-	p.passed = last + 1
-	for _, e := range finished {
-		p.bytes -= e.bytes
-		if e.endsFetch {
+	finished := p.backlog.Pass(last)
+	for _, entry := range finished {
+		if entry.Position.endsFetch {
 			p.noteFetchDone()
 		}
 	}
-	if p.passed > p.outdated {
-		next := finished[len(finished)-1].next
+	if last >= p.outdated {
+		next := finished[len(finished)-1].Position.next
 		p.unfinished = next.Offset
 		m.client.MarkCommitOffsets(p.with(next))
 	}
@@ -167,12 +130,8 @@ func (m *member) mark(p *partition, last int64) {
 // it is resumed, the partition waits for the fetch that is open for the idle ones. So if a full
 // backlog is shrinking fast, the poll loop waits for it instead.
 
-const (
-	// fetchWait is how long a fetch stays open, and so the most that a pause can cost.
-	fetchWait = 500 * time.Millisecond
-	// fullBytes bounds a backlog of large records, which Prefetch alone would not.
-	fullBytes = 4 << 20
-)
+// fetchWait is how long a fetch stays open, and so the most that a pause can cost.
+const fetchWait = 500 * time.Millisecond
 
 // noteFetchDone is called when the last record of a fetch leaves the backlog.
 func (p *partition) noteFetchDone() {
@@ -184,7 +143,7 @@ func (p *partition) noteFetchDone() {
 
 // isFull is false for a backlog of one fetch, so that there is work while the next fetch is on its way. It needs m.mu.
 func (m *member) isFull(p *partition) bool {
-	return p.fetches >= 2 && (len(p.backlog) >= m.consumer.Config().Prefetch || p.bytes >= fullBytes)
+	return p.fetches >= 2 && (p.backlog.Len() >= m.consumer.Config().Prefetch || p.backlog.Bytes() >= kafka.FullBytes)
 }
 
 // throttle returns when each partition has room for another fetch, or is paused.
@@ -232,7 +191,7 @@ func (m *member) resumeIfRoomy(p *partition) {
 	if m.isFull(p) {
 		return
 	}
-	wake(m.roomFreed)
+	kafka.Wake(m.roomFreed)
 	if p.paused {
 		p.paused = false
 		m.client.ResumeFetchPartitions(p.asMap())

@@ -8,6 +8,8 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/dedup/dedup/mq/internal/kafka"
 )
 
 // This file deals with a log that has become shorter than the group believes, by a restore or
@@ -16,7 +18,7 @@ import (
 
 // noEpoch tells the client not to check an offset against the leader's history. It also
 // sorts below every epoch, so the client accepts any later mark.
-const noEpoch = -1
+const noEpoch = kafka.NoEpoch
 
 // truncations finds the partitions of a poll whose log has gone back, and the offset at which
 // each resumes. It needs m.mu.
@@ -59,7 +61,7 @@ func (m *member) rewind(ctx context.Context, at topicPartition, offset int64) {
 		// must not pass those of them that the log has kept.
 		offset = min(offset, p.unfinished)
 		p.unfinished = offset
-		p.outdated = p.passed + int64(len(p.backlog))
+		p.outdated = p.backlog.NextIndex()
 	}
 	m.log.WarnContext(ctx, "dedup: a Kafka log has gone back, and the group's commit follows it",
 		"source", at.topic, "partition", at.number, "offset", offset)
