@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+	"go.uber.org/goleak"
 
 	"github.com/dedup/dedup"
 	_ "github.com/dedup/dedup/backend/redis" // for the URL
@@ -44,11 +45,11 @@ type childConfig struct {
 	HasKiller, KillerStrikes bool
 }
 
-// Main runs a package's tests, or a consumer process for one of them.
-func Main[M any](m *testing.M, adapter Adapter[M]) {
+// Main runs a package's tests, or a consumer process for one of them. leaks names the goroutines that may outlive the tests.
+func Main[M any](m *testing.M, adapter Adapter[M], leaks ...goleak.Option) {
 	text, isChild := os.LookupEnv(childVariable)
 	if !isChild {
-		storetest.Main(m)
+		storetest.Main(m, leaks...)
 		return
 	}
 	var e childConfig

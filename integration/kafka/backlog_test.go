@@ -15,7 +15,7 @@ import (
 func TestLargeRecordsFillABacklogLongBeforePrefetch(t *testing.T) {
 	const size, full = 512 << 10, 8 // which make 4 MiB
 	l := newTopic(t, start(t), 1)
-	producer, err := kgo.NewClient(seeds(l.addr), kgo.DefaultProduceTopic(l.name), kgo.ProducerBatchCompression(kgo.NoCompression()))
+	producer, err := kgo.NewClient(seeds(l.Addr), kgo.DefaultProduceTopic(l.ID), kgo.ProducerBatchCompression(kgo.NoCompression()))
 	must(t, err)
 	defer producer.Close()
 	for _, id := range brokertest.IDs(2 * full) {
@@ -25,20 +25,20 @@ func TestLargeRecordsFillABacklogLongBeforePrefetch(t *testing.T) {
 	ctx, mend := context.WithCancel(t.Context())
 	defer mend()
 	l.consume(func(*kgo.Record) error { <-ctx.Done(); return nil }, kgo.WithHooks(&fetched))
-	l.await("a full backlog", func() bool { return fetched.Load() >= full-1 })
+	l.Await("a full backlog", func() bool { return fetched.Load() >= full-1 })
 	time.Sleep(3 * commitInterval) // time for fetches too many
 	if fetched.Load() > full {
 		t.Errorf("it has fetched up to %d", fetched.Load())
 	}
 	mend()
-	l.awaitCommit(0, 2*full)
+	l.AwaitCommit(0, 2*full)
 }
 
 // Most of the backlog was done before the log went back, so what is left is small beside its offsets.
 func TestATruncationOutdatesAllThatIsLeftOfABacklog(t *testing.T) {
 	b, cluster := startFake(t)
 	l, ids := newTopic(t, b, 1), brokertest.IDs(10)
-	l.produce(0, ids...)
+	l.Produce(0, ids...)
 	var stuckAt atomic.Int64
 	stuckAt.Store(6)
 	l.consume(func(r *kgo.Record) error {
@@ -47,14 +47,14 @@ func TestATruncationOutdatesAllThatIsLeftOfABacklog(t *testing.T) {
 		}
 		return nil
 	})
-	l.awaitCommit(0, 6)
+	l.AwaitCommit(0, 6)
 	l.truncate(cluster, 7)
-	l.awaitLog(rewound)
+	l.AwaitLog(rewound)
 
 	stuckAt.Store(9)
-	l.ran.Await(t, ids[:9]...)
+	l.Ran.Await(t, ids[:9]...)
 	time.Sleep(3 * commitInterval)
-	must(t, l.commitIs(0, 6))
+	must(t, l.CommitIs(0, 6))
 	stuckAt.Store(-1)
-	l.awaitCommit(0, 10)
+	l.AwaitCommit(0, 10)
 }

@@ -22,7 +22,7 @@ func TestWhateverTheBrokerTookBecomesADeadLetter(t *testing.T) {
 	noise := make([]byte, brokerLimit)
 	rand.Read(noise)
 	b := start(t)
-	producer, err := kgo.NewClient(seeds(b.addr))
+	producer, err := kgo.NewClient(seeds(b.Addr))
 	must(t, err)
 	defer producer.Close()
 	for name, test := range map[string]struct {
@@ -38,9 +38,9 @@ func TestWhateverTheBrokerTookBecomesADeadLetter(t *testing.T) {
 			record := &kgo.Record{Topic: "orders", Value: test.value, Headers: []kgo.RecordHeader{{Key: "own", Value: []byte("7")}}}
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
-			must(t, dedupkafka.DeadLetterTo(producer, dead.name)(ctx, record, mq.Failure{ID: "a", Err: mq.ErrNoID}))
+			must(t, dedupkafka.DeadLetterTo(producer, dead.ID)(ctx, record, mq.Failure{ID: "a", Err: mq.ErrNoID}))
 
-			reader, err := kgo.NewClient(seeds(b.addr), kgo.ConsumeTopics(dead.name))
+			reader, err := kgo.NewClient(seeds(b.Addr), kgo.ConsumeTopics(dead.ID))
 			must(t, err)
 			defer reader.Close()
 			fetches := reader.PollFetches(ctx)
@@ -73,10 +73,10 @@ func TestARefusedAutomaticCommitIsLoggedOnce(t *testing.T) {
 		}
 		return response, nil, true
 	})
-	l.produce(0, "a")
+	l.Produce(0, "a")
 	l.consume(nil)
-	l.awaitCommit(0, 1)
-	if lines := l.log.count("GROUP_AUTHORIZATION_FAILED"); lines != 1 {
+	l.AwaitCommit(0, 1)
+	if lines := l.Logged.Count("GROUP_AUTHORIZATION_FAILED"); lines != 1 {
 		t.Errorf("three refusals gave %d lines", lines)
 	}
 }

@@ -5,9 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"log/slog"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -15,31 +13,31 @@ import (
 	"testing"
 	"time"
 
-	"github.com/twmb/franz-go/pkg/kadm"
-	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/integration/brokertest"
+	"github.com/dedup/dedup/integration/brokertest/kafkatest"
 	"github.com/dedup/dedup/integration/testserver"
 	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/mq"
 	"github.com/dedup/dedup/mq/dedupkafka"
-	"github.com/dedup/dedup/mq/mqtest"
 )
 
 func TestMain(m *testing.M) { brokertest.Main(m, adapter) }
 
 const (
-	partitions = 6
+	partitions = kafkatest.Partitions
 	session    = 6 * time.Second // also the time that a rebalance may take
 )
 
-var must, errOf = storetest.Must, storetest.ErrOf
-
-func seeds(addr string) kgo.Opt { return kgo.SeedBrokers(strings.Split(addr, ",")...) }
+var (
+	must, errOf      = storetest.Must, storetest.ErrOf
+	start, startFake = kafkatest.Start, kafkatest.StartFake
+	seeds            = kafkatest.Seeds
+)
 
 // Small fetches make partitions pause and resume.
 func member(addr, topic, name string) []kgo.Opt {
@@ -66,96 +64,9 @@ func consume(ctx context.Context, job brokertest.Job[*kgo.Record]) error {
 	return dedupkafka.Consume(ctx, job.Deduper, job.Handle, job.Config, member(job.Addr, job.Topic, job.Name)...)
 }
 
-type broker struct {
-	addr   string
-	client *kgo.Client
-	admin  *kadm.Client
-}
-
-// start uses the Kafka in DEDUP_TEST_KAFKA_BROKERS, or else kfake.
-func start(t *testing.T) broker {
-	if addr := os.Getenv("DEDUP_TEST_KAFKA_BROKERS"); addr != "" {
-		t.Parallel()
-		return connect(t, addr)
-	}
-	b, _ := startFake(t)
-	return b
-}
-
-func startFake(t *testing.T) (broker, *kfake.Cluster) {
-	t.Parallel()
-	cluster, err := kfake.NewCluster(kfake.NumBrokers(1))
-	must(t, err)
-	t.Cleanup(cluster.Close)
-	return connect(t, strings.Join(cluster.ListenAddrs(), ",")), cluster
-}
-
-func connect(t *testing.T, addr string) broker {
-	client, err := kgo.NewClient(seeds(addr), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerBatchMaxBytes(1024), kgo.MetadataMinAge(10*time.Millisecond))
-	must(t, err)
-	t.Cleanup(client.Close)
-	return broker{addr, client, kadm.NewClient(client)}
-}
-
-func (b broker) Create(t *testing.T, topic string, _ bool) {
-	must(t, errOf(b.admin.CreateTopic(t.Context(), partitions, -1, nil, topic)))
-	must(t, errOf(b.admin.CreateTopic(t.Context(), 1, -1, nil, topic+"_dead")))
-}
-
-// Send goes round the partitions with messages that have no key, so their copies land in different ones.
-func (b broker) Send(t *testing.T, topic string, messages ...mqtest.Message) {
-	var records []*kgo.Record
-	for i, m := range messages {
-		partition := int32(i % partitions)
-		if m.Key != "" {
-			partition = int32(crc32.ChecksumIEEE([]byte(m.Key)) % partitions)
-		}
-		records = append(records, &kgo.Record{Topic: topic, Partition: partition, Value: []byte(m.Body), Headers: []kgo.RecordHeader{{Key: "dedup-id", Value: []byte(m.ID)}}})
-	}
-	must(t, b.client.ProduceSync(t.Context(), records...).FirstErr())
-}
-
-func (b broker) Publish(t *testing.T, topic string, ids ...string) {
-	b.Send(t, topic, brokertest.Messages(ids...)...)
-}
-
-func (b broker) Backlog(t *testing.T, topic, name string) (left int) {
-	ends, err := b.admin.ListEndOffsets(t.Context(), topic)
-	must(t, err)
-	committed, err := b.admin.FetchOffsets(t.Context(), topic+name)
-	if !errors.Is(err, kerr.GroupIDNotFound) {
-		must(t, err)
-	}
-	ends.Each(func(end kadm.ListedOffset) {
-		done, _ := committed.Lookup(topic, end.Partition)
-		left += int(end.Offset - max(done.At, 0))
-	})
-	return left
-}
-
-func (b broker) Redrive(t *testing.T, topic string, count int) (ids []string) {
-	reader, err := kgo.NewClient(seeds(b.addr), kgo.ConsumeTopics(topic+"_dead"))
-	must(t, err)
-	defer reader.Close()
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-	defer cancel()
-	for len(ids) < count {
-		fetches := reader.PollFetches(ctx)
-		must(t, fetches.Err())
-		for _, letter := range fetches.Records() {
-			if h := letter.Headers; len(h) != 3 || h[0].Key != mq.IDHeader || h[1].Key != mq.ErrorHeader || string(h[2].Value) != topic {
-				t.Fatalf("a dead letter has the headers %q", h)
-			}
-			ids = append(ids, string(letter.Headers[0].Value))
-		}
-	}
-	b.Publish(t, topic, ids...)
-	return ids
-}
-
 func TestSuite(t *testing.T) {
 	b := start(t)
-	brokertest.Suite[*kgo.Record]{Broker: b, Adapter: adapter, Addr: b.addr, AckWait: session, Ordered: true}.Run(t)
+	brokertest.Suite[*kgo.Record]{Broker: b, Adapter: adapter, Addr: b.Addr, AckWait: session, Ordered: true}.Run(t)
 }
 
 var quiet = slog.New(slog.DiscardHandler)
@@ -186,7 +97,7 @@ func TestOrderThroughRebalancesBesideAStuckPartition(t *testing.T) {
 					t.Errorf("in partition %d, run %d has offset %d", r.Partition, next[r.Partition], r.Offset)
 				}
 				return ran.Add(ctx, string(r.Value))
-			}, dedupkafka.Config{Name: "c", Concurrency: 2, MaxBackoff: 200 * time.Millisecond, Logger: quiet}, member(b.addr, topic, "c")...)
+			}, dedupkafka.Config{Name: "c", Concurrency: 2, MaxBackoff: 200 * time.Millisecond, Logger: quiet}, member(b.Addr, topic, "c")...)
 		})
 	}
 	join("first")
@@ -216,16 +127,16 @@ func TestByPositionTellsARecreatedTopicApart(t *testing.T) {
 	b, g, topic := start(t), storetest.Open(t, "memory://"), rand.Text()
 	var ran brokertest.Tally
 	for _, body := range []string{"old", "new"} {
-		testserver.Eventually(t, "the topic", func() error { return errOf(b.admin.CreateTopic(t.Context(), 1, -1, nil, topic)) })
-		b.client.PurgeTopicsFromClient(topic)
-		must(t, b.client.ProduceSync(t.Context(), &kgo.Record{Topic: topic, Value: []byte(body)}).FirstErr())
+		testserver.Eventually(t, "the topic", func() error { return errOf(b.Admin.CreateTopic(t.Context(), 1, -1, nil, topic)) })
+		b.Client.PurgeTopicsFromClient(topic)
+		must(t, b.Client.ProduceSync(t.Context(), &kgo.Record{Topic: topic, Value: []byte(body)}).FirstErr())
 		stop := brokertest.Background(t, func(ctx context.Context) error {
 			return dedupkafka.Consume(ctx, g, func(ctx context.Context, r *kgo.Record) error { return ran.Add(ctx, string(r.Value)) },
-				dedupkafka.Config{Name: "c", ID: dedupkafka.ByPositionAndContent}, member(b.addr, topic, body)...)
+				dedupkafka.Config{Name: "c", ID: dedupkafka.ByPositionAndContent}, member(b.Addr, topic, body)...)
 		})
 		ran.Await(t, body)
 		stop()
-		must(t, errOf(b.admin.DeleteTopic(t.Context(), topic)))
+		must(t, errOf(b.Admin.DeleteTopic(t.Context(), topic)))
 	}
 }
 
@@ -238,8 +149,8 @@ func TestCommitsTheOwnOffsetOfARecordThatIsProducedAgain(t *testing.T) {
 	defer stop()
 	must(t, dedupkafka.Consume(ctx, g, func(_ context.Context, r *kgo.Record) error {
 		defer stop()
-		return b.client.ProduceSync(t.Context(), r).FirstErr()
-	}, dedupkafka.Config{Name: "c", ID: dedupkafka.ByPositionAndContent}, append(member(b.addr, topic, "c"), kgo.WithContext(ctx))...))
+		return b.Client.ProduceSync(t.Context(), r).FirstErr()
+	}, dedupkafka.Config{Name: "c", ID: dedupkafka.ByPositionAndContent}, append(member(b.Addr, topic, "c"), kgo.WithContext(ctx))...))
 	if left := b.Backlog(t, topic, "c"); left != 1 {
 		t.Errorf("%d are left, want the copy", left)
 	}
@@ -260,7 +171,7 @@ func TestARetryAndADeadLetterGetTheRecordAsItCame(t *testing.T) {
 		seen = append(seen, r.Topic+string(r.Value))
 		stop()
 		return nil
-	}), member(b.addr, topic, "c")...))
+	}), member(b.Addr, topic, "c")...))
 	if !slices.Equal(seen, slices.Repeat([]string{topic + "only"}, 4)) {
 		t.Errorf("three runs and the dead letter saw %q", seen)
 	}
@@ -276,7 +187,7 @@ func TestCommitsUpToARecordThatIsNotDone(t *testing.T) {
 	must(t, dedupkafka.Consume(ctx, g, func(context.Context, *kgo.Record) error {
 		stop()
 		return errors.New("failed")
-	}, dedupkafka.Config{Name: "c", Logger: quiet}, append(member(b.addr, topic, "c"), kgo.ConsumeResetOffset(kgo.NewOffset().AtEnd().Relative(-1)))...))
+	}, dedupkafka.Config{Name: "c", Logger: quiet}, append(member(b.Addr, topic, "c"), kgo.ConsumeResetOffset(kgo.NewOffset().AtEnd().Relative(-1)))...))
 	if left := b.Backlog(t, topic, "c"); left != 1 {
 		t.Errorf("%d are left, want the one that failed", left)
 	}
@@ -285,7 +196,7 @@ func TestCommitsUpToARecordThatIsNotDone(t *testing.T) {
 func TestAnAbortedRecordDoesNotRun(t *testing.T) {
 	b, g, topic := start(t), storetest.Open(t, "memory://"), rand.Text()
 	b.Create(t, topic, false)
-	producer, err := kgo.NewClient(seeds(b.addr), kgo.TransactionalID(topic), kgo.RecordPartitioner(kgo.ManualPartitioner()))
+	producer, err := kgo.NewClient(seeds(b.Addr), kgo.TransactionalID(topic), kgo.RecordPartitioner(kgo.ManualPartitioner()))
 	must(t, err)
 	defer producer.Close()
 	for _, commit := range []kgo.TransactionEndTry{kgo.TryAbort, kgo.TryCommit} {
@@ -296,13 +207,13 @@ func TestAnAbortedRecordDoesNotRun(t *testing.T) {
 	var ran brokertest.Tally
 	brokertest.Background(t, func(ctx context.Context) error {
 		return dedupkafka.Consume(ctx, g, func(ctx context.Context, r *kgo.Record) error { return ran.Add(ctx, string(r.Value)) },
-			dedupkafka.Config{Name: "c", ID: func(*kgo.Record) string { return "same" }}, member(b.addr, topic, "c")...)
+			dedupkafka.Config{Name: "c", ID: func(*kgo.Record) string { return "same" }}, member(b.Addr, topic, "c")...)
 	})
 	ran.Await(t, "committed: true")
 }
 
 func TestDeadLetterThatTheProducerRefuses(t *testing.T) {
-	err := dedupkafka.DeadLetterTo(start(t).client, "")(t.Context(), &kgo.Record{}, mq.Failure{Err: mq.ErrNoID})
+	err := dedupkafka.DeadLetterTo(start(t).Client, "")(t.Context(), &kgo.Record{}, mq.Failure{Err: mq.ErrNoID})
 	if err == nil || !strings.Contains(err.Error(), "topic") {
 		t.Errorf("the dead letter gave %v", err)
 	}
@@ -324,7 +235,7 @@ func TestWarnsOfAMissingTopic(t *testing.T) {
 			stop()
 		}
 	}), nil))
-	must(t, dedupkafka.Consume(ctx, g, func(context.Context, *kgo.Record) error { return nil }, dedupkafka.Config{Name: "c", Logger: log}, member(b.addr, topic, "c")...))
+	must(t, dedupkafka.Consume(ctx, g, func(context.Context, *kgo.Record) error { return nil }, dedupkafka.Config{Name: "c", Logger: log}, member(b.Addr, topic, "c")...))
 	if !errors.Is(ctx.Err(), context.Canceled) {
 		t.Error("no log line names the topic")
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -22,11 +21,6 @@ import (
 // retryAfter sets how soon the client reports a deletion, which it does only after several tries.
 func retryAfter(pause time.Duration) kgo.Opt {
 	return kgo.RetryBackoffFn(func(int) time.Duration { return pause })
-}
-
-func (l *topic) recreate() {
-	must(l, errOf(l.admin.DeleteTopic(l.Context(), l.name)))
-	l.create(1)
 }
 
 // A clientWatch is a hook that sees Consume's clients come and go.
@@ -48,35 +42,32 @@ func TestATopicThatIsDeletedAndCreatedAgain(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			l, ids := newTopic(t, start(t), 1), brokertest.IDs(8)
-			l.produce(0, ids[:3]...)
+			l.Produce(0, ids[:3]...)
 			opts := []kgo.Opt{retryAfter(50 * time.Millisecond)}
 			if test.regex {
 				opts = append(opts, kgo.ConsumeRegex())
 			}
 			l.consume(nil, opts...)
-			l.awaitCommit(0, 3)
-			must(t, errOf(l.admin.DeleteTopic(t.Context(), l.name)))
+			l.AwaitCommit(0, 3)
+			must(t, errOf(l.Admin.DeleteTopic(t.Context(), l.ID)))
 			if test.awaitDeletion {
 				time.Sleep(time.Second) // the consumer fetches while there is no topic
 			}
-			l.create(2)
-			l.produce(0, ids[3:7]...)
-			l.produce(1, ids[7])
-			l.ran.Await(t, ids...)
-			l.awaitCommit(0, 4)
-			l.awaitCommit(1, 1)
+			l.Make(2)
+			l.Produce(0, ids[3:7]...)
+			l.Produce(1, ids[7])
+			l.Ran.Await(t, ids...)
+			l.AwaitCommit(0, 4)
+			l.AwaitCommit(1, 1)
 		})
 	}
 }
 
 // Before Kafka 4.2 a commit names its topic, and the broker cannot tell which topic of that name is meant.
 func TestALateCommitStaysOffTheNewTopic(t *testing.T) {
-	t.Parallel()
-	cluster, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.MaxVersions(kversion.V3_9_0()))
-	must(t, err)
-	t.Cleanup(cluster.Close)
-	l, ids := newTopic(t, connect(t, strings.Join(cluster.ListenAddrs(), ",")), 1), brokertest.IDs(15)
-	l.produce(0, ids[:5]...)
+	b, _ := startFake(t, kfake.MaxVersions(kversion.V3_9_0()))
+	l, ids := newTopic(t, b, 1), brokertest.IDs(15)
+	l.Produce(0, ids[:5]...)
 	var recreated atomic.Bool
 	stop := l.consume(func(r *kgo.Record) error {
 		if r.Offset == 3 && !recreated.Load() {
@@ -84,25 +75,25 @@ func TestALateCommitStaysOffTheNewTopic(t *testing.T) {
 		}
 		return nil
 	}, retryAfter(time.Minute), kgo.MetadataMinAge(time.Minute)) // The client must not notice the new topic by itself.
-	l.awaitCommit(0, 3)
-	l.recreate()
-	l.produce(0, ids[5:]...)
+	l.AwaitCommit(0, 3)
+	l.Recreate()
+	l.Produce(0, ids[5:]...)
 	recreated.Store(true)
-	l.ran.Await(t, ids[:5]...)
-	l.awaitLog("leaving a topic out of a commit")
+	l.Ran.Await(t, ids[:5]...)
+	l.AwaitLog("leaving a topic out of a commit")
 	stop()
 	l.consume(nil)
-	l.awaitCommit(0, 10)
-	l.ran.Await(t, ids...)
+	l.AwaitCommit(0, 10)
+	l.Ran.Await(t, ids...)
 }
 
 func TestAnUnknownTopicIDAloneIsNoDeletion(t *testing.T) {
 	b, cluster := startFake(t)
 	l := newTopic(t, b, 1)
-	l.produce(0, "before")
+	l.Produce(0, "before")
 	var clients clientWatch
 	l.consume(nil, kgo.WithHooks(&clients), kgo.KeepRetryableFetchErrors(), kgo.DisableFetchSessions(), retryAfter(50*time.Millisecond))
-	l.awaitCommit(0, 1)
+	l.AwaitCommit(0, 1)
 	var refusals atomic.Int64
 	cluster.ControlKey(int16(kmsg.Fetch), func(request kmsg.Request) (kmsg.Response, error, bool) {
 		if refusals.Add(1) < 10 {
@@ -118,9 +109,9 @@ func TestAnUnknownTopicIDAloneIsNoDeletion(t *testing.T) {
 		}
 		return response, nil, true
 	})
-	l.await("the refusals", func() bool { return refusals.Load() >= 10 })
-	l.produce(0, "after")
-	l.awaitCommit(0, 2)
+	l.Await("the refusals", func() bool { return refusals.Load() >= 10 })
+	l.Produce(0, "after")
+	l.AwaitCommit(0, 2)
 	if made := clients.made.Load(); made != 1 {
 		t.Errorf("Consume made %d clients", made)
 	}
@@ -128,7 +119,7 @@ func TestAnUnknownTopicIDAloneIsNoDeletion(t *testing.T) {
 
 func TestARejoinPausesAndOutlastsAnOutageAndASlowHandler(t *testing.T) {
 	l := newTopic(t, start(t), 1)
-	l.produce(0, "slow")
+	l.Produce(0, "slow")
 	var (
 		clients clientWatch
 		mended  atomic.Bool
@@ -148,12 +139,12 @@ func TestARejoinPausesAndOutlastsAnOutageAndASlowHandler(t *testing.T) {
 		}
 		return new(net.Dialer).DialContext(ctx, network, addr)
 	}))
-	l.awaitCommit(0, 0)
-	l.recreate()
-	l.produce(0, "new")
-	l.awaitLog("cannot reach Kafka")
+	l.AwaitCommit(0, 0)
+	l.Recreate()
+	l.Produce(0, "new")
+	l.AwaitLog("cannot reach Kafka")
 	mended.Store(true)
-	l.ran.Await(t, "new")
+	l.Ran.Await(t, "new")
 	if pause := clients.newest.Load().Sub(*clients.closed.Load()); pause < time.Second {
 		t.Errorf("the consumer joined again after only %v", pause)
 	}

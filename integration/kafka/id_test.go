@@ -15,15 +15,15 @@ import (
 func fetched(t *testing.T) (record kgo.Record, topicID [16]byte) {
 	b, cluster := startFake(t)
 	l := newTopic(t, b, 1)
-	must(t, l.client.ProduceSync(t.Context(), &kgo.Record{Topic: l.name, Key: []byte("key"), Value: []byte("value"), Timestamp: time.UnixMilli(1700000000000)}).FirstErr())
+	must(t, l.Client.ProduceSync(t.Context(), &kgo.Record{Topic: l.ID, Key: []byte("key"), Value: []byte("value"), Timestamp: time.UnixMilli(1700000000000)}).FirstErr())
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	defer stop()
-	must(t, dedupkafka.Consume(ctx, l.deduper, func(_ context.Context, r *kgo.Record) error {
+	must(t, dedupkafka.Consume(ctx, l.Deduper, func(_ context.Context, r *kgo.Record) error {
 		record = *r
 		stop()
 		return nil
 	}, dedupkafka.Config{Name: "c", ID: dedupkafka.ByPositionAndContent}, l.options()...))
-	return record, cluster.TopicInfo(l.name).TopicID
+	return record, cluster.TopicInfo(l.ID).TopicID
 }
 
 // The ids are part of the stored format. Never change them to make a test pass.

@@ -2,131 +2,52 @@ package dedupkafka_test
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
-	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/integration/brokertest"
-	"github.com/dedup/dedup/integration/testserver"
-	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/integration/brokertest/kafkatest"
 	"github.com/dedup/dedup/mq"
 	"github.com/dedup/dedup/mq/dedupkafka"
 )
 
 const commitInterval = 100 * time.Millisecond
 
-// A topic is read by the group "c". Its records have their values as ids.
-type topic struct {
-	*testing.T
-	broker
-	name    string
-	deduper mq.Deduper
-	ran     brokertest.Tally
-	log     transcript
-}
+// A topic has dedupkafka as its consumer. Its records have their values as ids.
+type topic struct{ *kafkatest.Topic }
 
-// A transcript keeps what a consumer logs.
-type transcript struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-func (s *transcript) Write(line []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.text.Write(line)
-}
-
-func (s *transcript) count(phrase string) int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return strings.Count(s.text.String(), phrase)
+func newTopic(t *testing.T, b kafkatest.Broker, partitions int32) *topic {
+	return &topic{kafkatest.NewTopic(t, b, partitions)}
 }
 
 const rewound = "log has gone back"
 
-func (l *topic) await(what string, happened func() bool) {
-	l.Helper()
-	testserver.Eventually(l, what, func() error {
-		if !happened() {
-			return errors.New("it has not happened")
-		}
-		return nil
-	})
-}
-
-func (l *topic) awaitLog(phrase string) {
-	l.Helper()
-	l.await("a log of "+phrase, func() bool { return l.log.count(phrase) > 0 })
-}
-
-func newTopic(t *testing.T, b broker, partitions int32) *topic {
-	l := &topic{T: t, broker: b, name: rand.Text(), deduper: storetest.Open(t, "memory://")}
-	l.create(partitions)
-	return l
-}
-
-func (l *topic) create(partitions int32) {
-	testserver.Eventually(l, "the topic", func() error { return errOf(l.admin.CreateTopic(l.Context(), partitions, -1, nil, l.name)) })
-	l.client.PurgeTopicsFromClient(l.name)
-}
-
-func (l *topic) produce(partition int32, values ...string) {
-	var records []*kgo.Record
-	for _, value := range values {
-		records = append(records, &kgo.Record{Topic: l.name, Partition: partition, Value: []byte(value)})
-	}
-	must(l, l.client.ProduceSync(l.Context(), records...).FirstErr())
-}
-
 func (l *topic) options() []kgo.Opt {
-	return append(member(l.addr, l.name, "c"), kgo.AutoCommitInterval(commitInterval), kgo.MetadataMinAge(100*time.Millisecond))
+	return append(member(l.Addr, l.ID, "c"), kgo.AutoCommitInterval(commitInterval), kgo.MetadataMinAge(100*time.Millisecond))
 }
 
 // consume counts each record for which before, if there is one, returns nil.
 func (l *topic) consume(before func(*kgo.Record) error, opts ...kgo.Opt) (stop func()) {
-	config := dedupkafka.Config{Name: "c", ID: func(r *kgo.Record) string { return string(r.Value) }, MaxBackoff: 50 * time.Millisecond, Logger: slog.New(slog.NewTextHandler(&l.log, nil))}
+	config := dedupkafka.Config{Name: "c", ID: func(r *kgo.Record) string { return string(r.Value) }, MaxBackoff: 50 * time.Millisecond, Logger: slog.New(slog.NewTextHandler(&l.Logged, nil))}
 	return brokertest.Background(l.T, func(ctx context.Context) error {
-		return dedupkafka.Consume(ctx, l.deduper, func(ctx context.Context, r *kgo.Record) error {
+		return dedupkafka.Consume(ctx, l.Deduper, func(ctx context.Context, r *kgo.Record) error {
 			if before != nil {
 				if err := before(r); err != nil {
 					return err
 				}
 			}
-			return l.ran.Add(ctx, string(r.Value))
+			return l.Ran.Add(ctx, string(r.Value))
 		}, config, append(l.options(), opts...)...)
 	})
-}
-
-func (l *topic) setCommit(partition, epoch int32, offset int64) {
-	var offsets kadm.Offsets
-	offsets.AddOffset(l.name, partition, offset, epoch)
-	must(l, l.admin.CommitAllOffsets(l.Context(), l.name+"c", offsets))
-}
-
-func (l *topic) commitIs(partition int32, want int64) error {
-	offsets, err := l.admin.FetchOffsets(l.Context(), l.name+"c")
-	if got, ok := offsets.Lookup(l.name, partition); err == nil && (!ok || got.At != want) {
-		return fmt.Errorf("the commit is %d, want %d", got.At, want)
-	}
-	return err
-}
-
-func (l *topic) awaitCommit(partition int32, want int64) {
-	l.Helper()
-	testserver.Eventually(l, "the commit", func() error { return l.commitIs(partition, want) })
 }
 
 func TestACommitBeyondTheEndOfTheLog(t *testing.T) {
@@ -155,16 +76,16 @@ func TestACommitBeyondTheEndOfTheLog(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			l, ids := newTopic(t, start(t), 1), brokertest.IDs(15)
-			l.produce(0, ids[:test.records]...)
-			l.setCommit(0, test.epoch, 10)
+			l.Produce(0, ids[:test.records]...)
+			l.SetCommit(0, test.epoch, 10)
 			stop := l.consume(nil, test.opts...)
-			l.awaitCommit(0, int64(test.records))
+			l.AwaitCommit(0, int64(test.records))
 			stop()
-			l.produce(0, ids[test.records:]...)
+			l.Produce(0, ids[test.records:]...)
 			l.consume(nil, test.opts...)
-			l.ran.Await(t, ids[test.skipped:]...)
-			l.awaitCommit(0, int64(len(ids)))
-			if n := l.log.count(rewound); n > 1 {
+			l.Ran.Await(t, ids[test.skipped:]...)
+			l.AwaitCommit(0, int64(len(ids)))
+			if n := l.Logged.Count(rewound); n > 1 {
 				t.Errorf("one setback caused %d rewinds", n)
 			}
 		})
@@ -182,57 +103,57 @@ func TestNoResetLeavesTheCommitAlone(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			l := newTopic(t, start(t), 1)
-			l.produce(0, brokertest.IDs(test.records)...)
-			l.setCommit(0, 0, 10)
+			l.Produce(0, brokertest.IDs(test.records)...)
+			l.SetCommit(0, 0, 10)
 			stop := l.consume(nil, test.opt)
-			l.await("the client to fail or reset", func() bool { return l.log.count("OFFSET_OUT_OF_RANGE") > 0 || l.commitIs(0, 10) != nil })
+			l.Await("the client to fail or reset", func() bool { return l.Logged.Count("OFFSET_OUT_OF_RANGE") > 0 || l.CommitIs(0, 10) != nil })
 			stop()
-			must(t, l.commitIs(0, 10))
+			must(t, l.CommitIs(0, 10))
 		})
 	}
 }
 
 func TestCommitsAreCheckedAfterTheUsersOwnAdjustment(t *testing.T) {
 	l := newTopic(t, start(t), 2)
-	l.produce(1, "a", "b")
-	l.setCommit(0, -1, 10)
-	l.setCommit(1, -1, 10)
+	l.Produce(1, "a", "b")
+	l.SetCommit(0, -1, 10)
+	l.SetCommit(1, -1, 10)
 	l.consume(nil, kgo.AdjustFetchOffsetsFn(func(_ context.Context, offsets map[string]map[int32]kgo.Offset) (map[string]map[int32]kgo.Offset, error) {
 		// This time would lie beyond the log's end, if it were taken for a commit.
-		offsets[l.name][1] = kgo.NewOffset().AfterMilli(1000)
+		offsets[l.ID][1] = kgo.NewOffset().AfterMilli(1000)
 		return offsets, nil
 	}), kgo.ConsumeResetOffset(kgo.NewOffset().AtEnd()))
-	l.ran.Await(t, "a", "b")
-	l.awaitCommit(0, 0)
-	l.awaitCommit(1, 2)
+	l.Ran.Await(t, "a", "b")
+	l.AwaitCommit(0, 0)
+	l.AwaitCommit(1, 2)
 }
 
 // The client orders offsets by their epochs first.
 func TestACommitOfALaterEpochThanTheLogs(t *testing.T) {
 	l, ids := newTopic(t, start(t), 1), brokertest.IDs(5)
-	l.produce(0, ids...)
-	l.setCommit(0, 7, 2)
+	l.Produce(0, ids...)
+	l.SetCommit(0, 7, 2)
 	l.consume(nil)
-	l.ran.Await(t, ids[2:]...)
-	l.awaitCommit(0, 5)
+	l.Ran.Await(t, ids[2:]...)
+	l.AwaitCommit(0, 5)
 }
 
 // A new leader knows where the old one's records end, so reading resumes there, whatever the reset offset.
 func TestACommitBeyondWhatANewLeaderKept(t *testing.T) {
 	b, cluster := startFake(t)
 	l := newTopic(t, b, 1)
-	l.produce(0, "old 0", "old 1", "old 2")
+	l.Produce(0, "old 0", "old 1", "old 2")
 	cluster.ShufflePartitionLeaders()
-	l.produce(0, "new 3")
-	l.setCommit(0, 0, 10)
+	l.Produce(0, "new 3")
+	l.SetCommit(0, 0, 10)
 	l.consume(func(r *kgo.Record) error {
 		if r.Offset < 3 {
 			t.Errorf("%s was read again", r.Value)
 		}
 		return nil
 	}, kgo.ConsumeResetOffset(kgo.NewOffset().AtEnd()))
-	l.ran.Await(t, "new 3")
-	l.awaitCommit(0, 4)
+	l.Ran.Await(t, "new 3")
+	l.AwaitCommit(0, 4)
 }
 
 // truncate makes the next leader say that it kept only that many of the old one's records.
@@ -241,7 +162,7 @@ func (l *topic) truncate(cluster *kfake.Cluster, kept int64) {
 	cluster.ControlKey(int16(kmsg.OffsetForLeaderEpoch), func(request kmsg.Request) (kmsg.Response, error, bool) {
 		response := request.ResponseKind().(*kmsg.OffsetForLeaderEpochResponse)
 		response.Topics = []kmsg.OffsetForLeaderEpochResponseTopic{{
-			Topic: l.name, Partitions: []kmsg.OffsetForLeaderEpochResponseTopicPartition{{EndOffset: kept}},
+			Topic: l.ID, Partitions: []kmsg.OffsetForLeaderEpochResponseTopicPartition{{EndOffset: kept}},
 		}}
 		return response, nil, true
 	})
@@ -251,22 +172,22 @@ func (l *topic) truncate(cluster *kfake.Cluster, kept int64) {
 func TestTheCommitFollowsATruncation(t *testing.T) {
 	b, cluster := startFake(t)
 	l, ids := newTopic(t, b, 1), brokertest.IDs(10)
-	l.produce(0, ids...)
+	l.Produce(0, ids...)
 	var truncated, mended atomic.Bool
-	l.deduper = downWhile{l.deduper, func() bool { return truncated.Load() && !mended.Load() }}
+	l.Deduper = downWhile{l.Deduper, func() bool { return truncated.Load() && !mended.Load() }}
 	l.consume(nil)
-	l.awaitCommit(0, 10)
+	l.AwaitCommit(0, 10)
 	truncated.Store(true)
 	l.truncate(cluster, 3)
-	l.awaitCommit(0, 3)
+	l.AwaitCommit(0, 3)
 	mended.Store(true)
-	l.awaitCommit(0, 10)
+	l.AwaitCommit(0, 10)
 }
 
 func TestATruncationWhileRecordsAreUnfinished(t *testing.T) {
 	b, cluster := startFake(t)
 	l, ids := newTopic(t, b, 1), brokertest.IDs(10)
-	l.produce(0, ids...)
+	l.Produce(0, ids...)
 	var stuckAt atomic.Int64
 	stuckAt.Store(2)
 	refetched := &fetchCounter{offset: 5}
@@ -276,26 +197,26 @@ func TestATruncationWhileRecordsAreUnfinished(t *testing.T) {
 		}
 		return nil
 	}, kgo.WithHooks(refetched))
-	l.awaitCommit(0, 2)
+	l.AwaitCommit(0, 2)
 	l.truncate(cluster, 5)
-	l.await("the log to be read again", func() bool { return refetched.count.Load() >= 2 })
+	l.Await("the log to be read again", func() bool { return refetched.count.Load() >= 2 })
 	time.Sleep(3 * commitInterval)
-	must(t, l.commitIs(0, 2))
+	must(t, l.CommitIs(0, 2))
 
 	// The old log's records still run, but their offsets may now be those of other records.
 	stuckAt.Store(8)
-	l.ran.Await(t, ids[:8]...)
+	l.Ran.Await(t, ids[:8]...)
 	time.Sleep(3 * commitInterval)
-	must(t, l.commitIs(0, 2))
+	must(t, l.CommitIs(0, 2))
 	stuckAt.Store(-1)
-	l.ran.Await(t, ids...)
-	l.awaitCommit(0, 10)
+	l.Ran.Await(t, ids...)
+	l.AwaitCommit(0, 10)
 }
 
 func TestATruncationWhileSeveralBatchesAreQueued(t *testing.T) {
 	b, cluster := startFake(t)
 	l, ids := newTopic(t, b, 1), brokertest.IDs(10)
-	l.produce(0, ids[:5]...)
+	l.Produce(0, ids[:5]...)
 	var stuckAt atomic.Int64
 	stuckAt.Store(2)
 	queued := &fetchCounter{offset: 5}
@@ -306,18 +227,18 @@ func TestATruncationWhileSeveralBatchesAreQueued(t *testing.T) {
 		}
 		return nil
 	}, kgo.WithHooks(queued), kgo.MetadataMaxAge(200*time.Millisecond))
-	l.awaitCommit(0, 2)
-	l.produce(0, ids[5:]...)
-	l.await("the second batch", func() bool { return queued.count.Load() > 0 })
+	l.AwaitCommit(0, 2)
+	l.Produce(0, ids[5:]...)
+	l.Await("the second batch", func() bool { return queued.count.Load() > 0 })
 	l.truncate(cluster, 5)
-	l.awaitLog(rewound)
+	l.AwaitLog(rewound)
 
 	stuckAt.Store(8)
-	l.ran.Await(t, ids[:8]...)
+	l.Ran.Await(t, ids[:8]...)
 	time.Sleep(3 * commitInterval)
-	must(t, l.commitIs(0, 2))
+	must(t, l.CommitIs(0, 2))
 	stuckAt.Store(-1)
-	l.awaitCommit(0, 10)
+	l.AwaitCommit(0, 10)
 }
 
 // A fetchCounter counts how often a poll has returned one offset.
@@ -334,7 +255,7 @@ func (c *fetchCounter) OnFetchRecordUnbuffered(r *kgo.Record, polled bool) {
 
 func TestCommitsPassTransactionMarkers(t *testing.T) {
 	l := newTopic(t, start(t), 1)
-	producer, err := kgo.NewClient(seeds(l.addr), kgo.TransactionalID(l.name), kgo.RecordPartitioner(kgo.ManualPartitioner()))
+	producer, err := kgo.NewClient(seeds(l.Addr), kgo.TransactionalID(l.ID), kgo.RecordPartitioner(kgo.ManualPartitioner()))
 	must(t, err)
 	defer producer.Close()
 	l.consume(func(r *kgo.Record) error {
@@ -345,11 +266,11 @@ func TestCommitsPassTransactionMarkers(t *testing.T) {
 	})
 	for i, commit := range []kgo.TransactionEndTry{kgo.TryAbort, kgo.TryCommit, kgo.TryAbort} {
 		must(t, producer.BeginTransaction())
-		must(t, producer.ProduceSync(t.Context(), &kgo.Record{Topic: l.name, Value: fmt.Append(nil, commit)}).FirstErr())
+		must(t, producer.ProduceSync(t.Context(), &kgo.Record{Topic: l.ID, Value: fmt.Append(nil, commit)}).FirstErr())
 		must(t, producer.EndTransaction(t.Context(), commit))
-		l.awaitCommit(0, int64(2*(i+1))) // a record and a marker each time
+		l.AwaitCommit(0, int64(2*(i+1))) // a record and a marker each time
 	}
-	l.ran.Await(t, "true")
+	l.Ran.Await(t, "true")
 }
 
 // downWhile is a store that is down for as long as down says.

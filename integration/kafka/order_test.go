@@ -38,7 +38,7 @@ func (h *highest) OnFetchRecordUnbuffered(r *kgo.Record, polled bool) {
 func TestAStuckKeyHoldsTheCommitAndBoundsWhatIsRead(t *testing.T) {
 	const keys, prefetch, stuck = 10, 100, 3
 	l, ids := newTopic(t, start(t), 1), brokertest.IDs(3000)
-	l.produce(0, ids...)
+	l.Produce(0, ids...)
 	var (
 		mended       atomic.Bool
 		ran, fetched highest
@@ -46,38 +46,38 @@ func TestAStuckKeyHoldsTheCommitAndBoundsWhatIsRead(t *testing.T) {
 	config := byKey(keys)
 	config.Prefetch, config.Concurrency = prefetch, 1
 	brokertest.Background(t, func(ctx context.Context) error {
-		return dedupkafka.Consume(ctx, l.deduper, func(ctx context.Context, r *kgo.Record) error {
+		return dedupkafka.Consume(ctx, l.Deduper, func(ctx context.Context, r *kgo.Record) error {
 			if r.Offset == stuck && !mended.Load() {
 				return errors.New("stuck")
 			}
 			ran.Store(max(ran.Load(), r.Offset))
-			return l.ran.Add(ctx, string(r.Value))
+			return l.Ran.Add(ctx, string(r.Value))
 		}, config, append(l.options(), kgo.WithHooks(&fetched))...)
 	})
-	l.ran.Await(t, ids[stuck+prefetch-1])
-	l.awaitCommit(0, stuck)
+	l.Ran.Await(t, ids[stuck+prefetch-1])
+	l.AwaitCommit(0, stuck)
 	time.Sleep(3 * commitInterval)
-	must(t, l.commitIs(0, stuck))
+	must(t, l.CommitIs(0, stuck))
 	if ran.Load() >= stuck+prefetch || fetched.Load() > 10*prefetch {
 		t.Errorf("it has run up to %d, and fetched up to %d", ran.Load(), fetched.Load())
 	}
 	mended.Store(true)
-	l.awaitCommit(0, int64(len(ids)))
-	l.ran.Await(t, ids...)
+	l.AwaitCommit(0, int64(len(ids)))
+	l.Ran.Await(t, ids...)
 }
 
 func TestATombstoneIsSkippedAndCommitted(t *testing.T) {
 	l := newTopic(t, start(t), 1)
-	l.produce(0, "before")
-	must(t, l.client.ProduceSync(t.Context(), &kgo.Record{Topic: l.name, Key: []byte("gone")}).FirstErr())
-	l.produce(0, "after")
+	l.Produce(0, "before")
+	must(t, l.Client.ProduceSync(t.Context(), &kgo.Record{Topic: l.ID, Key: []byte("gone")}).FirstErr())
+	l.Produce(0, "after")
 	config := byKey(1)
 	config.OrderBy, config.Skip = nil, func(r *kgo.Record) bool { return r.Value == nil }
 	brokertest.Background(t, func(ctx context.Context) error {
-		return dedupkafka.Consume(ctx, l.deduper, func(ctx context.Context, r *kgo.Record) error { return l.ran.Add(ctx, string(r.Value)) }, config, l.options()...)
+		return dedupkafka.Consume(ctx, l.Deduper, func(ctx context.Context, r *kgo.Record) error { return l.Ran.Add(ctx, string(r.Value)) }, config, l.options()...)
 	})
-	l.awaitCommit(0, 3)
-	l.ran.Await(t, "before", "after")
+	l.AwaitCommit(0, 3)
+	l.Ran.Await(t, "before", "after")
 }
 
 func TestBatchesKeepEachKeysOrderThroughRebalances(t *testing.T) {
@@ -88,7 +88,7 @@ func TestBatchesKeepEachKeysOrderThroughRebalances(t *testing.T) {
 		for offset := range int64(each) {
 			all = append(all, valueAt(partition, offset))
 		}
-		l.produce(partition, all[len(all)-each:]...)
+		l.Produce(partition, all[len(all)-each:]...)
 	}
 	config := byKey(keys)
 	config.MaxBatch = 3
@@ -102,7 +102,7 @@ func TestBatchesKeepEachKeysOrderThroughRebalances(t *testing.T) {
 	join := func(name string) (stop func()) {
 		firstRun := sync.OnceFunc(func() { _ = worked.Add(t.Context(), name) })
 		return brokertest.Background(t, func(ctx context.Context) error {
-			return dedupkafka.ConsumeBatch(ctx, l.deduper, func(ctx context.Context, batch []*kgo.Record) error {
+			return dedupkafka.ConsumeBatch(ctx, l.Deduper, func(ctx context.Context, batch []*kgo.Record) error {
 				firstRun()
 				if !hurry.Load() {
 					time.Sleep(50 * time.Millisecond)
@@ -121,7 +121,7 @@ func TestBatchesKeepEachKeysOrderThroughRebalances(t *testing.T) {
 					if next[key] != r.Offset/keys+1 {
 						t.Errorf("run %d of the key %s has offset %d", next[key], key, r.Offset)
 					}
-					_ = l.ran.Add(ctx, id)
+					_ = l.Ran.Add(ctx, id)
 				}
 				return mq.Partial(failed)
 			}, config, l.options()...)
@@ -135,14 +135,14 @@ func TestBatchesKeepEachKeysOrderThroughRebalances(t *testing.T) {
 		stop()
 	}
 	hurry.Store(true)
-	l.awaitCommit(0, each)
-	l.awaitCommit(1, each)
-	l.ran.Await(t, all...)
+	l.AwaitCommit(0, each)
+	l.AwaitCommit(1, each)
+	l.Ran.Await(t, all...)
 }
 
 func TestABatchHandlerGetsCopiesOfTheRecords(t *testing.T) {
 	l := newTopic(t, start(t), 1)
-	l.produce(0, "only")
+	l.Produce(0, "only")
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	defer stop()
 	var seen []string
@@ -153,13 +153,13 @@ func TestABatchHandlerGetsCopiesOfTheRecords(t *testing.T) {
 		stop()
 		return nil
 	}
-	must(t, dedupkafka.ConsumeBatch(ctx, l.deduper, func(_ context.Context, batch []*kgo.Record) error {
+	must(t, dedupkafka.ConsumeBatch(ctx, l.Deduper, func(_ context.Context, batch []*kgo.Record) error {
 		r := batch[0]
 		seen = append(seen, r.Topic+string(r.Value))
 		r.Topic, r.Value[0] = "other", 'x'
 		return errors.New("failed")
 	}, config, l.options()...))
-	if !slices.Equal(seen, slices.Repeat([]string{l.name + "only"}, 3)) {
+	if !slices.Equal(seen, slices.Repeat([]string{l.ID + "only"}, 3)) {
 		t.Errorf("two runs and the dead letter saw %q", seen)
 	}
 }

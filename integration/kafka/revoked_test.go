@@ -16,7 +16,7 @@ import (
 func (l *topic) rival() (client *kgo.Client, partition int32) {
 	assigned := make(chan int32, 1)
 	client, err := kgo.NewClient(append(l.options(), kgo.DisableAutoCommit(), kgo.OnPartitionsAssigned(func(_ context.Context, _ *kgo.Client, added map[string][]int32) {
-		for _, number := range added[l.name] {
+		for _, number := range added[l.ID] {
 			select {
 			case assigned <- number:
 			default:
@@ -58,7 +58,7 @@ func TestARevokedWorkerBeginsNoOtherRecord(t *testing.T) {
 	l, running := newTopic(t, start(t), 2), newBarrier()
 	defer running.open()
 	for partition := range int32(2) {
-		l.produce(partition, valueAt(partition, 0), valueAt(partition, 1))
+		l.Produce(partition, valueAt(partition, 0), valueAt(partition, 1))
 	}
 	var wentOn [2]atomic.Bool
 	stop := l.consume(func(r *kgo.Record) error {
@@ -72,8 +72,8 @@ func TestARevokedWorkerBeginsNoOtherRecord(t *testing.T) {
 	running.reached.Wait()
 	_, revoked := l.rival()
 	running.open()
-	l.ran.Await(t, valueAt(revoked, 0))
-	l.awaitCommit(1-revoked, 2)
+	l.Ran.Await(t, valueAt(revoked, 0))
+	l.AwaitCommit(1-revoked, 2)
 	stop()
 	if wentOn[revoked].Load() {
 		t.Error("a record began after its partition was revoked")
@@ -85,10 +85,10 @@ func TestARevokedWorkerLeavesTheOffsetsToItsSuccessor(t *testing.T) {
 	l, running := newTopic(t, start(t), 2), newBarrier()
 	defer running.open()
 	for partition := range int32(2) {
-		l.produce(partition, valueAt(partition, 0), valueAt(partition, 1))
+		l.Produce(partition, valueAt(partition, 0), valueAt(partition, 1))
 	}
-	l.setCommit(0, -1, 1)
-	l.setCommit(1, -1, 1)
+	l.SetCommit(0, -1, 1)
+	l.SetCommit(1, -1, 1)
 	var mended atomic.Bool
 	returned := make(chan struct{})
 	noteReturn := sync.OnceFunc(func() { close(returned) })
@@ -105,18 +105,18 @@ func TestARevokedWorkerLeavesTheOffsetsToItsSuccessor(t *testing.T) {
 	})
 	running.reached.Wait()
 	rival, revoked := l.rival()
-	must(t, rival.CommitRecords(t.Context(), &kgo.Record{Topic: l.name, Partition: revoked, LeaderEpoch: -1, Offset: -1}))
+	must(t, rival.CommitRecords(t.Context(), &kgo.Record{Topic: l.ID, Partition: revoked, LeaderEpoch: -1, Offset: -1}))
 	rival.Close()
 	<-returned
 
 	running.open()
-	l.ran.Await(t, valueAt(revoked, 1))
-	l.awaitCommit(1-revoked, 2)
+	l.Ran.Await(t, valueAt(revoked, 1))
+	l.AwaitCommit(1-revoked, 2)
 	time.Sleep(3 * commitInterval)
-	must(t, l.commitIs(revoked, 0))
+	must(t, l.CommitIs(revoked, 0))
 	mended.Store(true)
-	l.awaitCommit(revoked, 2)
-	if l.log.count(rewound) > 0 {
+	l.AwaitCommit(revoked, 2)
+	if l.Logged.Count(rewound) > 0 {
 		t.Error("the position from before the revocation made the log seem to have gone back")
 	}
 }
