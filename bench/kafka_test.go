@@ -17,7 +17,7 @@ import (
 
 // A topic is on a kfake of its own in this process. Its records have 1,000 keys, and are all in its first partition.
 type topic struct {
-	brokers  kgo.Opt
+	brokers  []string
 	messages int
 	orderBy  func(*kgo.Record) string // for its consumers
 }
@@ -32,8 +32,8 @@ func fillKafka(b *testing.B, messages int, partitions int32) topic {
 	cluster, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.SeedTopics(partitions, "orders"))
 	must(b, err)
 	b.Cleanup(cluster.Close)
-	t := topic{brokers: kgo.SeedBrokers(cluster.ListenAddrs()...), messages: messages}
-	producer, err := kgo.NewClient(t.brokers, kgo.DefaultProduceTopic("orders"), kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.RecordPartitioner(kgo.ManualPartitioner()))
+	t := topic{brokers: cluster.ListenAddrs(), messages: messages}
+	producer, err := kgo.NewClient(kgo.SeedBrokers(t.brokers...), kgo.DefaultProduceTopic("orders"), kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.RecordPartitioner(kgo.ManualPartitioner()))
 	must(b, err)
 	defer producer.Close()
 	for from := 0; from < messages; from += 1000 {
@@ -48,7 +48,7 @@ func fillKafka(b *testing.B, messages int, partitions int32) topic {
 
 // newGroup returns the options for reading the topic from its start.
 func (t topic) newGroup() []kgo.Opt {
-	return []kgo.Opt{t.brokers, kgo.ConsumeTopics("orders"), kgo.ConsumerGroup(rand.Text())}
+	return []kgo.Opt{kgo.SeedBrokers(t.brokers...), kgo.ConsumeTopics("orders"), kgo.ConsumerGroup(rand.Text())}
 }
 
 func rowOfRecord(r *kgo.Record) []any { return []any{string(r.Headers[0].Value), r.Value} }
