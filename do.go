@@ -90,7 +90,7 @@ func (g *Guard) Once(ctx context.Context, key string, fn func(context.Context) e
 func (g *Guard) RollsBack() bool { return false }
 
 var doOptions = []call.OptionName{
-	call.Retention, call.Lease, call.MaxRun, call.Wait, call.Fingerprint, call.Resumable, call.Host, call.Private, call.Detail,
+	call.Retention, call.Lease, call.MaxRun, call.Wait, call.Fingerprint, call.Resumable, call.Host, call.Private, call.Detail, call.Keep,
 }
 
 func (g *Guard) do(ctx context.Context, key string, j *job, opts []CallOption) error {
@@ -115,6 +115,9 @@ func (g *Guard) do(ctx context.Context, key string, j *job, opts []CallOption) e
 		j.place = seal.Place{Key: g.storedKey(record.KindDo, key)}
 		j.callKey = key
 		j.isPrivate = settings.Private
+		if settings.Result != nil && j.encode == nil {
+			j.keep(settings.Result)
+		}
 		return g.runOrReplay(ctx, j, settings)
 	})
 	return err

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/dedup/dedup/internal/call"
+	"github.com/dedup/dedup/internal/codec"
 	"github.com/dedup/dedup/internal/record"
 	"github.com/dedup/dedup/internal/seal"
 )
@@ -14,8 +16,8 @@ import (
 // the outcome into what is stored, and back.
 type job struct {
 	run     func(context.Context) error
-	encode  func() ([]byte, error) // nil for Once
-	decode  func([]byte) error     // nil for Once
+	encode  func() ([]byte, error) // nil for Once, but see keep
+	decode  func([]byte) error     // likewise
 	typeErr error                  // why no result of this type can be stored
 
 	keys      seal.Keys
@@ -34,6 +36,16 @@ type job struct {
 var errPanicked = errors.New("dedup: the work panicked or called runtime.Goexit")
 
 var errCutShort = unknownOutcome(fmt.Errorf("%w: the work was cut short", ErrNoResult))
+
+// keep gives the job of a Once a result, which is stored like a []byte from Do.
+func (j *job) keep(r *call.Result) {
+	r.IsKept = true
+	j.encode = func() ([]byte, error) { return codec.Encode(codec.JSON{}, &r.Bytes) }
+	j.decode = func(data []byte) error {
+		r.Bytes = data
+		return nil
+	}
+}
 
 // perform runs the work, and returns its error.
 func (j *job) perform(ctx context.Context) error {

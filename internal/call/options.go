@@ -28,6 +28,7 @@ const (
 	Host    OptionName = "Host"    // see [NewHost]
 	Private OptionName = "Private" // see [NewPrivate]
 	Detail  OptionName = "Detail"  // see [NewDetail]
+	Keep    OptionName = "Keep"    // see [NewKeep]
 )
 
 // An Option is what a dedup.CallOption is made of. The two convert to each other, and so
@@ -37,6 +38,7 @@ type Option = struct {
 	duration    time.Duration
 	fingerprint record.Fingerprint
 	detailer    Detailer
+	result      *Result
 }
 
 // NewOption returns the option of that name, with d if it takes a duration.
@@ -60,6 +62,18 @@ func NewPrivate() Option { return Option{name: Private} }
 // NewDetail returns the option that stores a detail with the final errors of a call, and with those of the steps and calls inside it.
 func NewDetail(d Detailer) Option { return Option{name: Detail, detailer: d} }
 
+// A Result carries bytes to and from the record of a Once.
+type Result struct {
+	// Bytes are set by the work, or for a duplicate by the Guard.
+	Bytes []byte
+	// IsKept is set by the Guard before the work runs. It stays false if a wrapper has dropped the option.
+	IsKept bool
+}
+
+// NewKeep returns the option that has Once store and replay r.Bytes, as Do does with a []byte.
+// It is for an adapter that needs a result, and must not bypass the Once of a user's wrapper.
+func NewKeep(r *Result) Option { return Option{name: Keep, result: r} }
+
 // Settings are those of one call.
 type Settings struct {
 	TTL         time.Duration // of the lock, the token or the lease
@@ -71,6 +85,7 @@ type Settings struct {
 	InOrder     bool
 	Private     bool
 	Detailer    Detailer
+	Result      *Result
 
 	// KeepsOverdue means that work keeps its key after MaxRun. It is so unless the user has set a MaxRun.
 	KeepsOverdue bool
@@ -119,6 +134,8 @@ func (s *Settings) apply(opt Option) error {
 		s.Private = true
 	case Detail:
 		s.Detailer = opt.detailer
+	case Keep:
+		s.Result = opt.result
 	}
 	return nil
 }
