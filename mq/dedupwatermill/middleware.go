@@ -1,0 +1,106 @@
+package dedupwatermill
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/mq"
+)
+
+// An Option configures [Middleware].
+type Option func(*consumer)
+
+// ID sets the function that returns a message's id, which must be the same for each copy. The default is the UUID,
+// which is empty if the producer does not use Watermill, and differs if the producer makes a new message to retry.
+func ID(id func(*message.Message) string) Option {
+	return func(c *consumer) { c.id = id }
+}
+
+// A consumer is what all messages of one Middleware share.
+type consumer struct {
+	deduper   mq.Deduper
+	name      string
+	id        func(*message.Message) string
+	rollsBack bool // the Deduper undoes work that fails
+}
+
+// A route is one of the consumer's handlers.
+type route struct {
+	*consumer
+	handler message.HandlerFunc
+
+	// isStopped is set once the handler has returned outputs that its wrapper of a Guard cannot keep.
+	// Such a message comes back, and nothing has undone its effects, so each further run would repeat them.
+	isStopped atomic.Bool
+}
+
+// Middleware runs a router's handlers once for each message. deduper is a [dedup.Guard], an inbox, or your wrapper of either.
+//
+// A message's key consists of name, the handler's name, the topic and the id. All processes of one service
+// share a name, and two services that use one store need two. A new name, also of a handler, forgets what was done.
+// A CQRS processor takes the handler's name from HandlerName, or from the group.
+//
+// It panics if an argument is nil or empty, or if deduper is an [mq.Checker] that finds a fault.
+func Middleware(deduper mq.Deduper, name string, opts ...Option) message.HandlerMiddleware {
+	transactor, isTransactor := deduper.(mq.Transactor)
+	c := &consumer{
+		deduper:   deduper,
+		name:      name,
+		id:        func(msg *message.Message) string { return msg.UUID },
+		rollsBack: !isTransactor || transactor.RollsBack(),
+	}
+	for _, opt := range opts {
+		opt(c)
+	}
+	if err := c.check(); err != nil {
+		panic("dedupwatermill: " + err.Error())
+	}
+	return func(handler message.HandlerFunc) message.HandlerFunc {
+		r := &route{consumer: c, handler: handler}
+		return func(msg *message.Message) ([]*message.Message, error) {
+			d := &delivery{route: r, msg: msg, ctx: msg.Context()}
+			return d.process()
+		}
+	}
+}
+
+func (c *consumer) check() error {
+	switch {
+	case c.deduper == nil || c.deduper == (*dedup.Guard)(nil):
+		return invalid("the Guard or inbox is nil")
+	case c.name == "":
+		return invalid("the name is empty")
+	case c.id == nil:
+		return invalid("the function for ID is nil")
+	}
+	if checker, ok := c.deduper.(mq.Checker); ok {
+		return checker.Check()
+	}
+	return nil
+}
+
+func (c *consumer) keyOf(msg *message.Message) (string, error) {
+	handlerName := message.HandlerNameFromCtx(msg.Context())
+	topic := message.SubscribeTopicFromCtx(msg.Context())
+	if handlerName == "" && topic == "" {
+		// All handlers would share one key, and only the first of them would run.
+		return "", invalid("the message's context names no handler and no topic; " +
+			"it must come from a Router, and a middleware that replaces it must keep its values")
+	}
+	id := c.id(msg)
+	if id == "" {
+		return "", fmt.Errorf("%w; give it a UUID, or use dedupwatermill.ID", mq.ErrNoID)
+	}
+	key := dedup.Key("watermill", c.name, handlerName, topic, id) // part of the stored format
+	if len(key) > dedup.MaxKey {
+		return "", invalid("the id has %d bytes, and with the names and the topic the limit is %d", len(id), dedup.MaxKey)
+	}
+	return key, nil
+}
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", dedup.ErrInvalid, fmt.Sprintf(format, args...))
+}
