@@ -3,9 +3,12 @@ GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
 APIDIFF := bin/apidiff-$(APIDIFF_VERSION)/apidiff
 RELEASED := b6e54fb
-MODULES := . integration bench
-ADAPTERS := dedupgin dedupecho dedupecho4 dedupfiber
-FRAMEWORK_MODULES := ./integration/frameworks $(ADAPTERS:%=./middleware/%)
+# The adapters are modules of their own. Those for HTTP frameworks share one workspace, and the others that of the integration tests.
+FRAMEWORK_ADAPTERS := middleware/dedupgin middleware/dedupecho middleware/dedupecho4 middleware/dedupfiber
+CLIENT_ADAPTERS := middleware/dedupconnect mq/dedupsarama mq/dedupwatermill
+ADAPTERS := $(FRAMEWORK_ADAPTERS) $(CLIENT_ADAPTERS)
+MODULES := . integration bench $(CLIENT_ADAPTERS)
+FRAMEWORK_MODULES := ./integration/frameworks $(FRAMEWORK_ADAPTERS:%=./%)
 WITH_FRAMEWORKS := GOWORK='$(CURDIR)/integration/frameworks/test.work'
 DEPTH = $(if $(ALL),-race,-short)
 SEED ?= 1
@@ -20,12 +23,12 @@ RUN_BENCH = go -C bench test -timeout 1h -benchtime 1x -bench '$(BENCH)' -ratios
 # Tests every package, and each store and broker on one real server. A missing server is a failure, not a skip.
 # ALL=1 adds the race detector and the slow tests: clusters, faults, kills, load and the browser. CI runs that.
 #
-# The workspace lets one go test share the cores among the packages of both modules. More packages at once would starve the servers.
+# The workspace lets one go test share the cores among the packages of several modules. More packages at once would starve the servers.
 # The tests themselves run outside the workspace, since some of them call the go command.
 # Without GORACE, each package would sleep for a second after its tests.
 test:
 	RAPID_SEED=$(SEED) scripts/with-servers env GOWORK='$(CURDIR)/integration/test.work' \
-		go test -exec 'env GOWORK=off GORACE=atexit_sleep_ms=0' $(DEPTH) -vet=off -count=1 -timeout 15m ./integration/... ./...
+		go test -exec 'env GOWORK=off GORACE=atexit_sleep_ms=0' $(DEPTH) -vet=off -count=1 -timeout 15m ./integration/... ./... $(CLIENT_ADAPTERS:%=./%/...)
 	$(MAKE) frameworks
 
 # The adapters for Gin, Echo and Fiber, which need no servers.
@@ -33,7 +36,7 @@ frameworks:
 	$(WITH_FRAMEWORKS) go test $(DEPTH) -vet=off -count=1 $(FRAMEWORK_MODULES:%=%/...)
 
 # Gets each adapter from outside the checkout. Run it after a change to one, or to its go.mod.
-# It needs the whole git history, and compiles each framework again, so it is no part of test.
+# It needs the whole git history, and compiles each framework and client again, so it is no part of test.
 try-adapters:
 	scripts/try-adapters $(ADAPTERS)
 
