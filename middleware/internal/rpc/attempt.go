@@ -13,6 +13,7 @@ import (
 // An attempt is the work that one call offers to the Guard: to run the handler, and to say what is to be stored.
 type attempt struct {
 	server   *Server
+	method   string
 	call     Call
 	isShared bool // the caller is Everyone, so other clients can get the replay
 
@@ -29,6 +30,7 @@ func (a *attempt) run(ctx context.Context) (stored []byte, err error) {
 		return nil, fmt.Errorf("%w: %w", dedup.ErrUnavailable, context.Cause(ctx))
 	}
 	a.began = true
+	a.server.observe(ctx, a.method, dedup.Event{Outcome: dedup.OutcomeOK})
 	panicked := true // or called runtime.Goexit
 	// This is deferred, since an outer interceptor may turn a panic into a status that a client would retry.
 	defer func() {

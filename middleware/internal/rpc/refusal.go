@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"math"
 	"strconv"
+	"strings"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/code"
@@ -98,6 +99,9 @@ func (s *Server) refusalFor(err error) *refusal {
 // refuse logs why a call's handler did not run, and returns the error for the client. key is empty if the call has none yet.
 func (s *Server) refuse(ctx context.Context, method string, c Call, key string, err error) error {
 	r := s.refusalFor(err)
+	// A metric spells the reason as it does for HTTP, so that one alert serves both.
+	reason := strings.ReplaceAll(strings.ToLower(r.reason), "_", "-")
+	s.observe(ctx, method, dedup.Event{Outcome: dedup.OutcomeRefused, Reason: reason, Err: r.cause})
 	if r.retry != nil {
 		c.Advise(s.pushback())
 	}

@@ -57,11 +57,16 @@ func (s *Server) Serve(ctx context.Context, req Request, c Call) error {
 	switch {
 	case errors.Is(err, errUnprotected):
 		return c.Pass()
+	case errors.Is(err, errKeyless):
+		s.observe(ctx, req.Method, dedup.Event{Outcome: dedup.OutcomeKeyless})
+		return c.Pass()
 	case err != nil: // every refusal that does not ask the Guard comes by here
 		return s.refuse(ctx, req.Method, c, claim.key, err)
 	}
 
-	a := &attempt{server: s, call: c, isShared: claim.caller == Everyone}
+	origin := &call.Origin{Route: req.Method}
+	ctx = origin.Under(ctx)
+	a := &attempt{server: s, method: req.Method, call: c, isShared: claim.caller == Everyone}
 	// The client cannot cancel the handler, since its retry is to find the result.
 	result, err := dedup.Do(context.WithoutCancel(ctx), s.guard, claim.key, a.run, dedup.Fingerprint(claim.fingerprint),
 		call.NewHost(s.hostOf(c)), call.NewPrivate(), call.NewDetail(statusEncoder{s.framework}), s.wait, s.retention, s.resumable)
@@ -69,6 +74,7 @@ func (s *Server) Serve(ctx context.Context, req Request, c Call) error {
 	case a.began: // the client gets what the handler gave, whatever became of the key
 		return s.framework.withFinalStatus(a.err)
 	case isFinalError(err): // an earlier call's
+		s.observe(ctx, req.Method, dedup.Event{Outcome: dedup.OutcomeReplayed})
 		c.ReplayFailure(storedMetadataOf(err))
 		return s.framework.withFinalStatus(err)
 	case err == nil:
@@ -77,7 +83,15 @@ func (s *Server) Serve(ctx context.Context, req Request, c Call) error {
 	if err != nil {
 		return s.refuse(ctx, req.Method, c, claim.key, err)
 	}
+	s.observe(ctx, req.Method, dedup.Event{Outcome: dedup.OutcomeReplayed})
 	return nil
+}
+
+// observe tells the Guard's observers what becomes of a call to a protected method. Each call has one such event.
+func (s *Server) observe(ctx context.Context, method string, event dedup.Event) {
+	event.Op = dedup.OpRequest
+	event.Route = method
+	s.guard.Observe(ctx, event)
 }
 
 // A claim is what a call asks of the Guard.
@@ -86,9 +100,12 @@ type claim struct {
 	fingerprint []byte
 }
 
-var errUnprotected = errors.New("dedup: the call passes through")
+var (
+	errUnprotected = errors.New("dedup: the method is not protected")
+	errKeyless     = errors.New("dedup: the call has no key, and needs none")
+)
 
-// admit makes all checks that need no store. Its error is errUnprotected, or the reason to refuse the call.
+// admit makes all checks that need no store. Its error is errUnprotected, errKeyless, or the reason to refuse the call.
 // With an error, the claim has a key if the checks got that far.
 func (s *Server) admit(ctx context.Context, req Request, c Call) (claim, error) {
 	if !s.protects(req) {
@@ -101,7 +118,7 @@ func (s *Server) admit(ctx context.Context, req Request, c Call) (claim, error) 
 	isMissing := errors.Is(err, idemkey.ErrMissing)
 	switch {
 	case isMissing && s.optionalKey:
-		return claim{}, errUnprotected
+		return claim{}, errKeyless
 	case isMissing:
 		return claim{}, s.missingKey()
 	case err != nil:
