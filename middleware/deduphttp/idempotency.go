@@ -31,7 +31,8 @@ import (
 // and of a body that does not match its Content-Length. [dedup.Fence] and [dedup.StepKey] work on the handler's context.
 // Put recovery and timeouts outside this middleware. Inside, they can turn a panic into an ordinary failure, which frees the key.
 //
-// gRPC, gRPC-Web and the streams of Connect get a 415, since their failures are 200s. Unary calls of the Connect protocol work.
+// gRPC, gRPC-Web and the streams of Connect get a 415, since their failures are 200s. So does a unary call of Connect
+// in binary that may hold a map, whose retry has other bytes. Use dedupgrpc or dedupconnect for them.
 func Idempotency(g *dedup.Guard, caller Caller, opts ...IdempotencyOption) func(http.Handler) http.Handler {
 	i := &idempotency{}
 	i.route = newRoute(g, caller)
@@ -120,7 +121,7 @@ func (i *idempotency) prepare(req *request, id sentID) error {
 	if hidesFailure(req.Request) {
 		return newProblem(ProblemUnsupportedProtocol)
 	}
-	return nil
+	return checkComparable(req, i.scope)
 }
 
 // refusalFor words the Guard's answers that mean something of their own in this mode, and returns any other as it is.

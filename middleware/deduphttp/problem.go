@@ -43,7 +43,7 @@ const (
 	ProblemNoResponse          ProblemType = "urn:dedup:no-response"          // 410 from [Idempotency]
 	ProblemMissingKey          ProblemType = "urn:dedup:missing-key"          // 400 from [Idempotency]
 	ProblemInvalidKey          ProblemType = "urn:dedup:invalid-key"          // 400 from [Idempotency]
-	ProblemUnsupportedProtocol ProblemType = "urn:dedup:unsupported-protocol" // 415 from [Idempotency]
+	ProblemUnsupportedProtocol ProblemType = "urn:dedup:unsupported-protocol" // 415 from [Idempotency] or [Lock]
 	ProblemUnknownCaller       ProblemType = "urn:dedup:unknown-caller"       // 401
 	ProblemUnreadableBody      ProblemType = "urn:dedup:unreadable-body"      // 400
 	ProblemBodyTooLarge        ProblemType = "urn:dedup:body-too-large"       // 413
@@ -84,7 +84,7 @@ var problems = map[ProblemType]struct {
 	ProblemInvalidKey: {http.StatusBadRequest, "Invalid idempotency key", ""},
 	ProblemUnsupportedProtocol: {http.StatusUnsupportedMediaType, "Unsupported protocol",
 		"The request was not processed: idempotency keys do not work here with gRPC, gRPC-Web or streams of Connect. " +
-			"Use a unary call of Connect."},
+			"For a unary call, the server needs the interceptor of dedupgrpc or dedupconnect."},
 	ProblemUnknownCaller:  {http.StatusUnauthorized, "Unknown caller", "The server cannot tell who sent this request."},
 	ProblemUnreadableBody: {http.StatusBadRequest, "Unreadable body", "The request body did not arrive in full."},
 	ProblemBodyTooLarge:   {http.StatusRequestEntityTooLarge, "Body too large", ""},
@@ -154,6 +154,10 @@ func (p *Problem) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.Header().Add("Vary", "Accept")
 	w.Header().Del("Content-Length")
+	if r != nil && p.Type == ProblemUnsupportedProtocol && isUnaryConnect(r) {
+		p.writeForConnect(w)
+		return
+	}
 	if r != nil && prefersHTML(r.Header) {
 		p.writePage(w)
 		return
