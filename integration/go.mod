@@ -2,9 +2,13 @@ module github.com/dedup/dedup/integration
 
 go 1.26.0
 
-replace github.com/dedup/dedup => ../
+replace (
+	github.com/dedup/dedup => ../
+	github.com/dedup/dedup/middleware/dedupconnect => ../middleware/dedupconnect
+)
 
 require (
+	connectrpc.com/connect v1.21.1
 	github.com/IBM/sarama v1.62.0
 	github.com/alicebob/miniredis/v2 v2.40.0
 	github.com/anishathalye/porcupine v1.3.1
@@ -20,6 +24,7 @@ require (
 	github.com/rabbitmq/amqp091-go v1.17.0
 	github.com/redis/go-redis/v9 v9.24.0
 	github.com/dedup/dedup v0.0.0
+	github.com/dedup/dedup/middleware/dedupconnect v0.0.0
 	github.com/dedup/dedup/mq/dedupsarama v0.0.0
 	github.com/testcontainers/testcontainers-go v0.45.0
 	github.com/twmb/franz-go v1.22.4
@@ -30,6 +35,7 @@ require (
 	go.etcd.io/etcd/client/v3 v3.7.4
 	go.uber.org/goleak v1.3.0
 	go.uber.org/zap v1.27.1
+	google.golang.org/genproto/googleapis/rpc v0.0.0-20260803160001-6ac0973c030d
 	google.golang.org/grpc v1.83.2
 	google.golang.org/protobuf v1.36.11
 	gorm.io/driver/mysql v1.6.0
@@ -122,7 +128,6 @@ require (
 	golang.org/x/term v0.49.0 // indirect
 	golang.org/x/text v0.44.0 // indirect
 	google.golang.org/genproto/googleapis/api v0.0.0-20260803160001-6ac0973c030d // indirect
-	google.golang.org/genproto/googleapis/rpc v0.0.0-20260803160001-6ac0973c030d // indirect
 )
 
 replace github.com/dedup/dedup/mq/dedupsarama => ../mq/dedupsarama
