@@ -5,10 +5,12 @@ go 1.26.0
 replace (
 	github.com/dedup/dedup => ../
 	github.com/dedup/dedup/integration => ../integration
+	github.com/dedup/dedup/middleware/dedupconnect => ../middleware/dedupconnect
 	github.com/dedup/dedup/mq/dedupsarama => ../mq/dedupsarama
 )
 
 require (
+	connectrpc.com/connect v1.21.1
 	github.com/IBM/sarama v1.62.0
 	github.com/ThreeDotsLabs/watermill v1.5.1
 	github.com/dbos-inc/dbos-transact-golang v1.9.0
@@ -21,6 +23,7 @@ require (
 	github.com/redis/rueidis v1.0.80
 	github.com/dedup/dedup v0.0.0
 	github.com/dedup/dedup/integration v0.0.0
+	github.com/dedup/dedup/middleware/dedupconnect v0.0.0
 	github.com/dedup/dedup/mq/dedupsarama v0.0.0
 	github.com/twmb/franz-go v1.22.4
 	github.com/twmb/franz-go/pkg/kfake v0.0.0-20260918054303-01f206a7e32c
@@ -28,6 +31,7 @@ require (
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/metric v1.48.0
 	go.opentelemetry.io/otel/sdk/metric v1.48.0
+	google.golang.org/protobuf v1.36.11
 )
 
 require (
@@ -123,5 +127,4 @@ require (
 	google.golang.org/genproto/googleapis/api v0.0.0-20260803160001-6ac0973c030d // indirect
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20260803160001-6ac0973c030d // indirect
 	google.golang.org/grpc v1.83.2 // indirect
-	google.golang.org/protobuf v1.36.11 // indirect
 )
