@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
+	"reflect"
 	"testing"
 
 	"connectrpc.com/connect"
@@ -64,18 +64,16 @@ func TestWhichErrorsAreFinal(t *testing.T) {
 	})
 }
 
-// The race detector would see a write to the error.
-func TestCallsMayShareOneError(t *testing.T) {
+// Calls may share one error, so even the write by which Meta makes an empty header would be a data race.
+func TestAHandlersErrorIsNotChanged(t *testing.T) {
 	s := newShop(t)
 	shared := failure(connect.CodeNotFound)
 	s.work = func(context.Context, *response) error { return shared }
 	s.start()
-	var callers sync.WaitGroup
-	for i := range 20 {
-		callers.Go(func() { s.want(own(s.errorOf(keyed(fmt.Sprint(i))).Meta()), forbidsRetry) })
+	s.want(own(s.errorOf(keyed("k")).Meta()), forbidsRetry)
+	if !reflect.DeepEqual(shared, failure(connect.CodeNotFound)) {
+		t.Errorf("the error has become %#v", shared)
 	}
-	callers.Wait()
-	s.want(own(shared.Meta()), "map[]")
 }
 
 func TestAnOuterInterceptorSeesTheErrorAndCannotHideThatTheHandlerRan(t *testing.T) {
