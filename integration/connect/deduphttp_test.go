@@ -105,7 +105,9 @@ func TestWhatHasOneEncodingRunsOnce(t *testing.T) {
 		} {
 			must(t, s.call(fmt.Sprint(i), c.content, c.opts...))
 			for range 20 {
-				if err := s.call(fmt.Sprint(i), c.content, c.opts...); err != nil && !(name == "Lock" && strings.Contains(err.Error(), "409")) {
+				err := s.call(fmt.Sprint(i), c.content, c.opts...)
+				isLockedOut := name == "Lock" && strings.Contains(fmt.Sprint(err), "409")
+				if err != nil && !isLockedOut {
 					t.Errorf("%s: the retry of %v got %v", name, c.content, err)
 				}
 			}
