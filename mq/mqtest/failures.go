@@ -93,15 +93,24 @@ func (r *rig[M]) checkNoDeadLetters() {
 
 // checkClosedDeadLetters shows that a consumer whose DeadLetter can never work again says so, and keeps the message.
 func (r *rig[M]) checkClosedDeadLetters() {
-	r.config.DeadLetter = func(context.Context, M, mq.Failure) error { return mq.ErrDeadLetterClosed }
-	r.work = func(context.Context, string) error { return mq.Permanent(errBroken) }
-	r.publish("hopeless")
+	const mostCalls = 50 // They take several seconds, and a shutdown must begin at the first.
 	ctx, cancel := context.WithTimeout(r.Context(), waitLimit)
 	defer cancel()
+	var calls atomic.Int64
+	r.config.DeadLetter = func(context.Context, M, mq.Failure) error {
+		count := calls.Add(1)
+		if count > mostCalls {
+			cancel()
+		}
+		return mq.ErrDeadLetterClosed
+	}
+	r.work = func(context.Context, string) error { return mq.Permanent(errBroken) }
+	r.publish("hopeless")
 	consume := r.consumeFunc()
 	err := consume(ctx)
 	if !errors.Is(err, mq.ErrDeadLetterClosed) || ctx.Err() != nil {
-		r.Fatalf("the adapter must stop with the error that its Broker's Fail is told, and returned: %v", err)
+		r.Fatalf("the adapter must stop with the error ErrDeadLetterClosed, and returned: %v; "+
+			"a stream tells it to its Broker's Fail, and around Process the adapter must wrap Config.DeadLetter to see it", err)
 	}
 	r.awaitBacklog(1, "a message that has failed must not be acknowledged")
 }

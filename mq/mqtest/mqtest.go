@@ -33,7 +33,9 @@ type Config[M any] struct {
 
 	// OneAtATime must be set if a consumer takes the next message of a partition only when it has
 	// settled the last, as a loop around [mq.Consumer.Process] does. Such an adapter has no ConsumeBatch.
-	// The same guarantees are checked, and an adapter that takes several messages after all fails.
+	//
+	// The same guarantees are checked, and an adapter that takes several messages after all fails. So a loop around Process
+	// needs heartbeats of its own, and must wrap its Config's DeadLetter to stop at an [mq.ErrDeadLetterClosed].
 	OneAtATime bool
 }
 

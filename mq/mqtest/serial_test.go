@@ -17,6 +17,10 @@ func TestASoundAdapterThatTakesOneMessageAtATimePasses(t *testing.T) {
 			if failures := serialFailuresOf(t, c, "", isLog); failures != "" {
 				t.Errorf("%s, with a log: %t: %s", c.name(), isLog, failures)
 			}
+			config := Config[delivery]{OneAtATime: true, Ordered: isLog}
+			if failures := runCheck(t, c, config, func() Queue[delivery] { return newStreamOfOne(isLog) }); failures != "" {
+				t.Errorf("%s, with a stream, and with a log: %t: %s", c.name(), isLog, failures)
+			}
 		}
 	}
 }
@@ -80,6 +84,18 @@ func TestAnAdapterThatTakesSeveralMessagesCannotSayOneAtATime(t *testing.T) {
 
 func serialFailuresOf(t *testing.T, c check[delivery], f flaw, isLog bool) string {
 	return runCheck(t, c, Config[delivery]{OneAtATime: true, Ordered: isLog}, func() Queue[delivery] { return newSerialQueue(f, isLog) })
+}
+
+// newStreamOfOne returns an adapter whose stream has room for one message.
+func newStreamOfOne(isLog bool) Queue[delivery] {
+	sound := newQueue("", isLog)
+	return Queue[delivery]{
+		Publish: sound.Publish, Backlog: sound.Backlog,
+		Consume: func(ctx context.Context, deduper mq.Deduper, handle func(context.Context, delivery) error, config mq.Config[delivery]) error {
+			config.Prefetch = 1
+			return sound.Consume(ctx, deduper, handle, config)
+		},
+	}
 }
 
 // newSerialQueue returns an adapter that takes one message at a time from the broker in memory, but for its flaw.
