@@ -25,6 +25,7 @@ require (
 	github.com/dedup/dedup/integration v0.0.0
 	github.com/dedup/dedup/middleware/dedupconnect v0.0.0
 	github.com/dedup/dedup/mq/dedupsarama v0.0.0
+	github.com/segmentio/kafka-go v0.4.51
 	github.com/twmb/franz-go v1.22.4
 	github.com/twmb/franz-go/pkg/kfake v0.0.0-20260918054303-01f206a7e32c
 	go.etcd.io/etcd/client/v3 v3.7.4

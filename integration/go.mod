@@ -26,6 +26,7 @@ require (
 	github.com/dedup/dedup v0.0.0
 	github.com/dedup/dedup/middleware/dedupconnect v0.0.0
 	github.com/dedup/dedup/mq/dedupsarama v0.0.0
+	github.com/segmentio/kafka-go v0.4.51
 	github.com/testcontainers/testcontainers-go v0.45.0
 	github.com/twmb/franz-go v1.22.4
 	github.com/twmb/franz-go/pkg/kadm v1.20.1
