@@ -47,6 +47,7 @@ func BenchmarkList(b *testing.B) {
 		{"MySQL", func(b *testing.B) string {
 			return testserver.MySQLAt(testserver.StartMySQL(b, testserver.Options{}).Addr)
 		}},
+		{"SQLite", func(b *testing.B) string { return storetest.SQLiteURL(b) }},
 		{"Etcd", func(b *testing.B) string {
 			roomy := testserver.Options{Config: []string{"--quota-backend-bytes=8000000000"}}
 			return "etcd://" + testserver.StartEtcd(b, 1, roomy).Hosts()

@@ -1,4 +1,4 @@
-//go:build !unix
+//go:build !unix || aix
 
 package sqlite
 
@@ -12,3 +12,5 @@ import (
 func copyAccess(*os.File, fs.FileInfo) {}
 
 func isOpenToAll(fs.FileInfo) bool { return false }
+
+func checkWritable(string) error { return nil }

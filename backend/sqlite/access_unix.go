@@ -1,4 +1,4 @@
-//go:build unix
+//go:build unix && !aix
 
 package sqlite
 
@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"os"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 const forOthers = 0o007
@@ -22,3 +24,7 @@ func copyAccess(file *os.File, model fs.FileInfo) {
 }
 
 func isOpenToAll(info fs.FileInfo) bool { return info.Mode()&forOthers != 0 }
+
+func checkWritable(path string) error {
+	return unix.Faccessat(unix.AT_FDCWD, path, unix.W_OK, unix.AT_EACCESS)
+}

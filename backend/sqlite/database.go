@@ -22,9 +22,6 @@ const (
 	// reportAhead is how long before its deadline a batch stops waiting for the lock. At the
 	// deadline itself the queue fails the calls, with an error that cannot name the cause.
 	reportAhead = 50 * time.Millisecond
-
-	// walLimit is the size in bytes at which the WAL is copied to the file and begins anew.
-	walLimit = 8 << 20
 )
 
 // A database is the store's one connection to its file. Batches, lists and the purge take turns on it.
@@ -33,10 +30,10 @@ type database struct {
 	files fileSet
 	inUse chan struct{} // full during a turn; it guards the fields below
 
-	conn        *conn // nil after close
-	walPages    int   // after this connection's latest commit
-	streakBegan time.Time
-	lastUnlock  time.Time
+	conn         *conn // nil after close
+	checkpointer checkpointer
+	streakBegan  time.Time
+	lastUnlock   time.Time
 }
 
 // use calls f with the connection to itself.
@@ -74,7 +71,7 @@ func (db *database) transact(ctx context.Context, write func(now int64) error) e
 		}
 		err := db.conn.commit(func() error { return write(db.clock().UnixMicro()) })
 		if err == nil {
-			db.limitWAL()
+			db.checkpointer.runIfDue(db.conn)
 		}
 		db.lastUnlock = time.Now()
 		return err
@@ -96,17 +93,6 @@ func (db *database) begin(ctx context.Context) error {
 		db.streakBegan = time.Now()
 	}
 	return err
-}
-
-// limitWAL stands in for SQLite's automatic checkpoint. That lets other processes write
-// while it copies, so under load it never reaches the end of the WAL, which then grows for ever.
-func (db *database) limitWAL() {
-	if db.walPages*pageSize < walLimit {
-		return
-	}
-	db.walPages = 0
-	// The records are safe in the WAL. If a lock is taken or the disk is full, the next commit tries again.
-	_, _, _ = db.conn.WALCheckpoint("main", sqlite3.CHECKPOINT_RESTART)
 }
 
 // close waits for the transaction that is running.

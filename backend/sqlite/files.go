@@ -5,15 +5,14 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-
-	"github.com/ncruces/go-sqlite3"
-	"github.com/ncruces/go-sqlite3/vfs"
 )
 
-// A database in use has two companions, whose names have these endings: its WAL, and the WAL's index, which also has the locks.
+// A database in use has two companions: its WAL, and the WAL's index, which also has the locks.
+// It has a journal only while it is being made.
 const (
-	walSuffix = "-wal"
-	shmSuffix = "-shm"
+	walSuffix     = "-wal"
+	shmSuffix     = "-shm"
+	journalSuffix = "-journal"
 )
 
 // An openFile is a file that the connection has open, and the path by which other processes find it.
@@ -43,7 +42,8 @@ func (files fileSet) checkInPlace() error {
 	for _, file := range files {
 		info, err := os.Stat(file.path)
 		if errors.Is(err, fs.ErrNotExist) || err == nil && !os.SameFile(info, file.info) {
-			return fmt.Errorf("%s was deleted or replaced while in use; stop all processes that use it, and then start them again", file.path)
+			return fmt.Errorf("%s was deleted or replaced while in use; stop all processes that use it, "+
+				"and before they start on another database, delete the old one's -wal and -shm files", file.path)
 		}
 		if err != nil {
 			return err
@@ -58,53 +58,10 @@ func partlyDeleted(database, missing string) error {
 		missing, database+walSuffix, database+shmSuffix)
 }
 
-const vfsName = "dedup"
-
-func init() { vfs.Register(vfsName, privateVFS{vfs.Find("os").(vfs.VFSFilename)}) }
-
-// A privateVFS gives a database's journal and companions the mode and the owner of the database. The driver
-// would make them readable by all. To make them before the connection opens would not do, since
-// a process that closes its connection may delete them. It cannot do so while SQLite is opening them.
-type privateVFS struct{ vfs.VFSFilename }
-
-func (v privateVFS) OpenFilename(name *vfs.Filename, flags vfs.OpenFlag) (vfs.File, vfs.OpenFlag, error) {
-	var err error
-	switch {
-	case flags&vfs.OPEN_WAL != 0:
-		err = makeCompanions(name.Database())
-	case flags&vfs.OPEN_MAIN_JOURNAL != 0 && flags&vfs.OPEN_CREATE != 0:
-		err = makeLike(name.Database(), name.String())
+// checkWALIsKept looks for the index first, since another process may be making the WAL and then its index.
+func checkWALIsKept(database string) error {
+	if exists(database+shmSuffix) && !exists(database+walSuffix) {
+		return partlyDeleted(database, database+walSuffix)
 	}
-	if err != nil {
-		return nil, flags, vfs.SystemError(err, sqlite3.CANTOPEN)
-	}
-	return v.VFSFilename.OpenFilename(name, flags)
-}
-
-func makeCompanions(database string) error {
-	wal, shm := database+walSuffix, database+shmSuffix
-	if exists(shm) && !exists(wal) { // in this order, since another process may be making the WAL and then its index
-		return partlyDeleted(database, wal)
-	}
-	if err := makeLike(database, wal); err != nil {
-		return err
-	}
-	return makeLike(database, shm)
-}
-
-// makeLike makes an empty file with the mode and the owner of model, unless there is a file already.
-func makeLike(model, path string) error {
-	info, err := os.Stat(model)
-	if err != nil {
-		return err
-	}
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, privateFile)
-	if errors.Is(err, fs.ErrExist) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	copyAccess(file, info)
-	return file.Close()
+	return nil
 }

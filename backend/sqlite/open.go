@@ -1,6 +1,7 @@
 package sqlite
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"errors"
@@ -23,17 +24,18 @@ const (
 	formatVersion = 1
 )
 
-const pageSize = 4096
+// pageSize is small because keys are hashes. Each new record changes another page of their index, and the whole page is written.
+const pageSize = 1024
 
-// settings last as long as the connection, and change nothing in an existing file. On macOS only
-// fullfsync reaches the disk. The WAL is cut back only if it has grown well beyond its usual size.
+// settings last as long as the connection, and change nothing in an existing file. A [walFile] depends on synchronous and cache_spill.
+// On macOS only fullfsync reaches the disk. The WAL is cut back only if it has grown well beyond its usual size.
 var settings = fmt.Sprintf(`
 	PRAGMA page_size = %d;
 	PRAGMA synchronous = FULL;
+	PRAGMA cache_spill = OFF;
 	PRAGMA fullfsync = ON;
 	PRAGMA journal_size_limit = %d;
-	PRAGMA cache_size = -16384; -- KiB
-	PRAGMA temp_store = MEMORY;`, pageSize, walLimit*3/2)
+	PRAGMA temp_store = MEMORY;`, pageSize, maxWALPages*pageSize*5/4)
 
 func openDatabase(ctx context.Context, path string, clock func() time.Time) (*database, error) {
 	if !vfs.SupportsSharedMemory {
@@ -56,15 +58,15 @@ func openDatabase(ctx context.Context, path string, clock func() time.Time) (*da
 }
 
 func (db *database) setUp(ctx context.Context, main openFile) error {
+	resolved := db.conn.Filename("main").String() // without links
 	err := retryWhileBusy(ctx, db.conn.makeReady)
+	if errors.Is(err, sqlite3.CANTOPEN) {
+		return cmp.Or(checkWALIsKept(resolved), err) // the driver drops the cause that the VFS gave
+	}
 	if err != nil {
 		return err
 	}
-	db.conn.WALHook(func(_ *sqlite3.Conn, _ string, pages int) error {
-		db.walPages = pages
-		return nil
-	})
-	resolved := db.conn.Filename("main").String() // without links
+	db.checkpointer.attach(db.conn)
 	db.files, err = withCompanions(main, resolved)
 	if err != nil {
 		return err

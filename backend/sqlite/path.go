@@ -50,19 +50,18 @@ func claimFile(path string) (openFile, error) {
 
 // preparePlace makes the folder if it is missing, and refuses a place where the store would not be safe.
 func preparePlace(path string) error {
-	folder, _ := filepath.Split(path) // Dir would drop a "..", which after a link leads elsewhere
-	if err := os.MkdirAll(folder, privateFolder); err != nil {
+	if err := os.MkdirAll(folderOf(path), privateFolder); err != nil {
 		return err
 	}
+	// SQLite puts the companions beside the file that a link leads to.
 	resolved, err := filepath.EvalSymlinks(path)
 	if errors.Is(err, fs.ErrNotExist) && isLink(path) {
 		return badPath("%s is a link to a file that does not exist", path)
 	}
 	if err == nil {
-		folder, _ = filepath.Split(resolved)
 		path = resolved
 	}
-	if system := fileSystemOf(folder); system.isRemote {
+	if system := fileSystemOf(folderOf(path)); system.isRemote {
 		return badPath("%s is on %s, where two hosts could both win a key; use a local disk", path, system.name)
 	}
 
@@ -75,7 +74,20 @@ func preparePlace(path string) error {
 	if hasWAL && (errors.Is(err, fs.ErrNotExist) || err == nil && info.Size() == 0) {
 		return partlyDeleted(path, path)
 	}
+
+	// SQLite would not say why it fails, or would open the store for reading only.
+	for _, needed := range []string{folderOf(path), path + walSuffix, path + shmSuffix, path + journalSuffix} {
+		if err := checkWritable(needed); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("%s: %w", needed, err)
+		}
+	}
 	return nil
+}
+
+// folderOf is filepath.Dir, but keeps a "..", which after a link leads elsewhere.
+func folderOf(path string) string {
+	folder, _ := filepath.Split(path)
+	return folder
 }
 
 // checkHeader reads the header that https://sqlite.org/fileformat.html describes.
@@ -122,7 +134,7 @@ func blamePath(path string, err error) error {
 	case errors.Is(err, sqlite3.CORRUPT), errors.Is(err, sqlite3.NOTADB):
 		return badPath("%s is damaged: %w", path, err)
 	}
-	return fmt.Errorf("opening %s: %w", path, explain(err))
+	return fmt.Errorf("sqlite: opening %s: %w", path, explain(err))
 }
 
 func badPath(format string, args ...any) error {

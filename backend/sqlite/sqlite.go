@@ -24,7 +24,7 @@
 // every process before you restore a backup, and delete the -wal and -shm files, which would corrupt it.
 //
 // Expired rows are purged, and their room is used again. The file does not shrink. The -wal file stays
-// near 8 MiB, except while another program, such as a backup, keeps a read transaction open.
+// under about 40 MiB, except while another program, such as a backup, keeps a read transaction open.
 //
 // A build tag of github.com/ncruces/go-sqlite3 that changes its locks must be the same in all programs that share a file.
 package sqlite
@@ -32,7 +32,6 @@ package sqlite
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/dedup/dedup/backend"
@@ -44,7 +43,7 @@ func init() {
 	backend.Register("sqlite", func(ctx context.Context, u *backend.URL) (backend.Store, error) {
 		s, err := open(ctx, u.Path, time.Now)
 		if err != nil {
-			return nil, fmt.Errorf("sqlite: %w", err)
+			return nil, err
 		}
 		return s, nil
 	})

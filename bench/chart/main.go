@@ -23,6 +23,7 @@ var (
 		{"BenchmarkRedisAcquire", "Redis", "SETNX"},
 		{"BenchmarkPostgresAcquire/direct", "PostgreSQL", "INSERT"},
 		{"BenchmarkMySQLAcquire/direct", "MariaDB", "INSERT"},
+		{"BenchmarkSQLiteAcquire", "SQLite", "INSERT"},
 		{"BenchmarkEtcdAcquire", "etcd", "Mutex.TryLock"},
 		{"BenchmarkZooKeeperAcquire", "ZooKeeper", "zk.NewLock"},
 	}

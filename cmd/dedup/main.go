@@ -23,7 +23,7 @@ import (
 
 const description = `Stops the same work from taking effect twice.
 
-The store's URL is redis://host:6379, etcd://host:2379, zk://host:2181, postgres://host/db or mysql://host/db. Give it the same parameters as your application does, such as ?namespace=shop.
+The store's URL is redis://host:6379, etcd://host:2379, zk://host:2181, postgres://host/db or mysql://host/db. On one host, sqlite:///var/lib/shop/dedup.db needs no server. Give it the same parameters as your application does, such as ?namespace=shop.
 
 Exit codes:
 	0    success

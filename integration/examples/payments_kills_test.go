@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup/integration/testserver"
+	"github.com/dedup/dedup/internal/storetest"
 )
 
 const (
@@ -39,6 +40,7 @@ func TestPaymentsSurviveKills(t *testing.T) {
 		{"mysql", false, func(t *testing.T) string { return testserver.MySQLAt(testserver.StartMySQL(t, plain).Addr) }},
 		{"etcd", false, func(t *testing.T) string { return "etcd://" + testserver.StartEtcd(t, 1, plain).Hosts() }},
 		{"zk", false, func(t *testing.T) string { return "zk://" + testserver.StartZooKeeper(t, 1, plain).Hosts() }},
+		{"sqlite", false, func(t *testing.T) string { return storetest.SQLiteURL(t) }},
 		{"cluster", false, func(t *testing.T) string {
 			return "redis+cluster://" + testserver.StartRedisCluster(t, false, plain).Hosts()
 		}},

@@ -18,11 +18,12 @@ import (
 
 	"github.com/dedup/dedup"
 	_ "github.com/dedup/dedup/backend/redis"
+	_ "github.com/dedup/dedup/backend/sqlite"
 	"github.com/dedup/dedup/integration/testserver"
 	"github.com/dedup/dedup/internal/storetest"
 )
 
-// These tests run the test binary again as separate processes, on real Redis.
+// These tests run the test binary again as separate processes, on real Redis and on a SQLite file.
 const (
 	childRole      = "DEDUP_TEST_CHILD"
 	childURL       = "DEDUP_TEST_CHILD_URL"
@@ -123,10 +124,16 @@ type fleet struct {
 	url, namespace string
 }
 
-func newFleet(t *testing.T) *fleet {
-	f := &fleet{T: t, url: testserver.RedisURL(t), namespace: rand.Text()}
-	f.g = storetest.Open(t, f.url, dedup.WithNamespace(f.namespace), dedup.WithRetention(10*time.Minute), dedup.WithTimeout(time.Minute))
-	return f
+// onEachStore runs test with a new fleet on each store.
+func onEachStore(t *testing.T, test func(*testing.T, *fleet)) {
+	for _, name := range []string{"redis", "sqlite"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := &fleet{T: t, url: testserver.EveryURL[name](t), namespace: rand.Text()}
+			f.g = storetest.Open(t, f.url, dedup.WithNamespace(f.namespace), dedup.WithRetention(10*time.Minute), dedup.WithTimeout(time.Minute))
+			test(t, f)
+		})
+	}
 }
 
 type child struct {
@@ -147,6 +154,20 @@ func (f *fleet) spawn(role string) *child {
 	return &child{f.T, cmd, in, bufio.NewScanner(out)}
 }
 
+// freeze stops a child between two writes. On SQLite, one that was stopped in a write would block all others.
+func (f *fleet) freeze(c *child) {
+	testserver.Eventually(f.T, "a stop outside a write", func() error {
+		must(f, testserver.Signal(c.cmd.Process, "STOP"))
+		ctx, cancel := context.WithTimeout(f.Context(), time.Second)
+		defer cancel()
+		err := f.g.Ping(ctx)
+		if err != nil {
+			must(f, testserver.Signal(c.cmd.Process, "CONT"))
+		}
+		return err
+	})
+}
+
 func (c *child) say(line string) { must(c.t, errOf(fmt.Fprintln(c.in, line))) }
 
 func (c *child) hear() string {
@@ -156,9 +177,10 @@ func (c *child) hear() string {
 	return c.out.Text()
 }
 
-func TestFourProcessesRace(t *testing.T) {
+func TestFourProcessesRace(t *testing.T) { onEachStore(t, fourProcessesRace) }
+
+func fourProcessesRace(t *testing.T, f *fleet) {
 	const keys, batch = 2000, 20
-	f := newFleet(t)
 	racers := []*child{f.spawn("racer"), f.spawn("racer"), f.spawn("racer"), f.spawn("racer")}
 	winners, scores := map[string]int{}, make([]int, len(racers))
 	for round := range keys / batch {
@@ -190,7 +212,10 @@ func TestFourProcessesRace(t *testing.T) {
 }
 
 func TestKilledHolderFreesItsKeyWithinALease(t *testing.T) {
-	f := newFleet(t)
+	onEachStore(t, killedHolderFreesItsKeyWithinALease)
+}
+
+func killedHolderFreesItsKeyWithinALease(t *testing.T, f *fleet) {
 	holder := f.spawn("holder")
 	holder.hear()
 	time.Sleep(childLease / 2) // past a renewal
@@ -206,8 +231,9 @@ func TestKilledHolderFreesItsKeyWithinALease(t *testing.T) {
 	}
 }
 
-func TestLongHandlerIsNeverJoined(t *testing.T) {
-	f := newFleet(t)
+func TestLongHandlerIsNeverJoined(t *testing.T) { onEachStore(t, longHandlerIsNeverJoined) }
+
+func longHandlerIsNeverJoined(t *testing.T, f *fleet) {
 	holder := f.spawn("holder")
 	holder.hear()
 	if _, err := f.g.Once(t.Context(), "k", nothing, dedup.Wait(3*childLease)); !errors.Is(err, dedup.ErrInFlight) {
@@ -221,10 +247,14 @@ func TestLongHandlerIsNeverJoined(t *testing.T) {
 }
 
 func TestFrozenHolderCannotOverwriteItsSuccessor(t *testing.T) {
-	f := newFleet(t)
+	onEachStore(t, frozenHolderCannotOverwriteItsSuccessor)
+}
+
+func frozenHolderCannotOverwriteItsSuccessor(t *testing.T, f *fleet) {
 	holder := f.spawn("holder")
 	staleFence, err := strconv.ParseUint(holder.hear(), 10, 64)
-	must(t, errors.Join(err, testserver.Signal(holder.cmd.Process, "STOP")))
+	must(t, err)
+	f.freeze(holder)
 	fence, err := dedup.Do(t.Context(), f.g, "k", dedup.Fence, dedup.Wait(time.Minute))
 	if !fence.Ran || fence.Value <= staleFence {
 		t.Fatalf("the successor of fence %d has %+v, %v", staleFence, fence, err)
@@ -241,10 +271,13 @@ func TestFrozenHolderCannotOverwriteItsSuccessor(t *testing.T) {
 }
 
 func TestFrozenHolderCannotChangeItsSuccessorsJournal(t *testing.T) {
-	f := newFleet(t)
+	onEachStore(t, frozenHolderCannotChangeItsSuccessorsJournal)
+}
+
+func frozenHolderCannotChangeItsSuccessorsJournal(t *testing.T, f *fleet) {
 	holder := f.spawn("stepper")
 	holder.hear()
-	must(t, testserver.Signal(holder.cmd.Process, "STOP"))
+	f.freeze(holder)
 	attempt := func(name string) {
 		t.Helper()
 		_, err := f.g.Once(t.Context(), "k", func(ctx context.Context) error {

@@ -7,12 +7,14 @@ import (
 	"hash/crc32"
 	"io"
 	"log"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
 	gozk "github.com/go-zookeeper/zk"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/ncruces/go-sqlite3"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/dedup/dedup"
@@ -87,6 +89,23 @@ var goldenServers = map[string]func(t *testing.T) (backend.Store, planter){
 			CREATE TABLE dedup_records (record_key VARBINARY(200) PRIMARY KEY, value MEDIUMBLOB, expires_at DATETIME(6) NOT NULL)`)))
 		return mysql.New(db, mysql.Options{}), func(ctx context.Context, key string, value []byte) error {
 			return errOf(db.ExecContext(ctx, `INSERT INTO dedup_records VALUES (?, ?, UTC_TIMESTAMP() + INTERVAL 1 HOUR)`, key, value))
+		}
+	},
+	"sqlite": func(t *testing.T) (backend.Store, planter) {
+		path := filepath.Join(t.TempDir(), "dedup.db")
+		conn, err := sqlite3.Open(path)
+		must(t, err)
+		t.Cleanup(func() { _ = conn.Close() })
+		must(t, conn.Exec(`PRAGMA busy_timeout = 60000; PRAGMA application_id = 1684305264; PRAGMA user_version = 1;
+			CREATE TABLE dedup_records (key TEXT NOT NULL UNIQUE, expires_at INTEGER, value BLOB NOT NULL) STRICT;
+			CREATE INDEX dedup_records_expiring ON dedup_records (expires_at) WHERE expires_at IS NOT NULL;
+			CREATE INDEX dedup_records_listed ON dedup_records (key) WHERE expires_at IS NULL;
+			CREATE TABLE dedup_fences (latest INTEGER NOT NULL) STRICT;
+			INSERT INTO dedup_fences VALUES (0)`))
+		store, err := backend.Open(t.Context(), storetest.SQLiteAt(path))
+		must(t, err)
+		return store, func(_ context.Context, key string, value []byte) error {
+			return conn.Exec(fmt.Sprintf(`INSERT INTO dedup_records VALUES ('%s', (unixepoch() + 3600) * 1000000, x'%x')`, key, value))
 		}
 	},
 }

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/dedup/dedup/internal/storetest"
 	"github.com/dedup/dedup/internal/testnet"
 )
 
@@ -57,6 +58,7 @@ var EveryURL = map[string]func(testing.TB) string{
 	"zk":       ZooKeeperURL,
 	"postgres": PostgresURL,
 	"mysql":    MySQLURL,
+	"sqlite":   storetest.SQLiteURL,
 }
 
 func givenOr(variable string, start func() (url string)) string {
