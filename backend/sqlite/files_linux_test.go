@@ -16,6 +16,8 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/storekit"
+	"github.com/dedup/dedup/internal/storetest"
+	"github.com/dedup/dedup/internal/testnet"
 )
 
 const nobody = 65534
@@ -129,7 +131,16 @@ func TestOnAFullDisk(t *testing.T) {
 		t.Errorf("the write got %v, and the read %.9q, %v", write.Err, read.Current, read.Err)
 	}
 
+	g := storetest.New(t, s)
+	testnet.Eventually(t, "the probes to use up the last bytes", func() error {
+		if err := g.Ready(ctx); !errors.Is(err, backend.ErrFull) {
+			return errors.Join(errors.New("the disk is not full to Ready"), err)
+		}
+		return nil
+	})
+
 	must(t, os.Remove(disk+"/ballast"))
+	must(t, g.Ready(ctx))
 	must(t, errOf(s.Create(ctx, "later", mine, time.Hour)))
 	must(t, s.Close())
 	reopened := openAt(t, disk+"/dedup.db")

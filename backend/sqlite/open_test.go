@@ -32,6 +32,27 @@ func wantRefusal(t *testing.T, folder, path, cause string) {
 	}
 }
 
+// crashAfter leaves at path what a process would that was killed after running sql.
+func crashAfter(t *testing.T, path, sql, companion string) {
+	t.Helper()
+	running := newPath(t)
+	outsider(t, running, sql)
+	for _, suffix := range []string{"", companion} {
+		content, err := os.ReadFile(running + suffix)
+		must(t, errors.Join(err, os.WriteFile(path+suffix, content, 0o644)))
+	}
+}
+
+func TestAStoreThatWasKilledInTheMakingIsMadeAgain(t *testing.T) {
+	path := newPath(t)
+	// With so small a cache, SQLite writes some pages before the first.
+	crashAfter(t, path, "PRAGMA cache_size = 1; BEGIN;"+schema+"INSERT INTO dedup_records VALUES ('k', NULL, zeroblob(200000))", journalSuffix)
+	if statOf(t, path).Size() == 0 {
+		t.Fatal("the file is empty")
+	}
+	wantValue(t, openAt(t, path), "k", nil)
+}
+
 func TestAFileThatIsNotTheStoresIsLeftAlone(t *testing.T) {
 	holding := func(content string) func(*testing.T, string) {
 		return func(t *testing.T, path string) { must(t, os.WriteFile(path, []byte(content), 0o644)) }
@@ -45,17 +66,13 @@ func TestAFileThatIsNotTheStoresIsLeftAlone(t *testing.T) {
 	}{
 		"text":                              {holding(strings.Repeat("a line\n", 999)), "not a SQLite database"},
 		"one byte, which SQLite overwrites": {holding("\n"), "not a SQLite database"},
+		"zeros":                             {holding(strings.Repeat("\x00", 4096)), "not a SQLite database"},
 		"half a header":                     {holding("SQLite format 3\x00"), "not a SQLite database"},
 		"a folder":                          {func(t *testing.T, path string) { must(t, os.Mkdir(path, 0o755)) }, "not a file"},
 		"a database":                        {madeBy("CREATE TABLE orders (id)"), "another program's"},
 		"a database with our version":       {madeBy("PRAGMA user_version = 1; PRAGMA journal_mode = WAL"), "another program's"},
 		"a crashed database, whose WAL SQLite would replay": {func(t *testing.T, path string) {
-			running := newPath(t)
-			outsider(t, running, "PRAGMA journal_mode = WAL; CREATE TABLE orders (id)")
-			for _, suffix := range []string{"", walSuffix} {
-				content, err := os.ReadFile(running + suffix)
-				must(t, errors.Join(err, os.WriteFile(path+suffix, content, 0o644)))
-			}
+			crashAfter(t, path, "PRAGMA journal_mode = WAL; CREATE TABLE orders (id)", walSuffix)
 		}, "another program's"},
 		"a later format": {func(t *testing.T, path string) {
 			must(t, openAt(t, path).Close())

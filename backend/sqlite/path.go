@@ -90,25 +90,42 @@ func folderOf(path string) string {
 	return folder
 }
 
-// checkHeader reads the header that https://sqlite.org/fileformat.html describes.
+// These are from https://sqlite.org/fileformat.html.
+const (
+	headerSize      = 100
+	magic           = "SQLite format 3\x00"
+	applicationIDAt = 68
+)
+
 func checkHeader(file *os.File) error {
-	const (
-		magic           = "SQLite format 3\x00"
-		applicationIDAt = 68
-	)
-	var header [100]byte
-	size, err := file.ReadAt(header[:], 0)
+	header, err := readHeader(file)
+	// While a database is being made, or if its maker was killed, it has a journal and may start with zeros.
+	if bytes.Equal(header, make([]byte, headerSize)) {
+		if hasJournal(file.Name()) {
+			return nil
+		}
+		header, err = readHeader(file) // its maker may just have finished
+	}
 	switch {
-	case err != nil && !errors.Is(err, io.EOF):
+	case err != nil:
 		return err
-	case size == 0:
+	case len(header) == 0:
 		return nil
-	case size < len(header) || !bytes.HasPrefix(header[:], []byte(magic)):
+	case len(header) < headerSize || !bytes.HasPrefix(header, []byte(magic)):
 		return badPath("%s is not a SQLite database; name a file that does not exist yet", file.Name())
 	case binary.BigEndian.Uint32(header[applicationIDAt:]) != applicationID:
 		return badPath("%s is another program's database; the store needs a file of its own", file.Name())
 	}
 	return nil
+}
+
+func readHeader(file *os.File) ([]byte, error) {
+	return io.ReadAll(io.NewSectionReader(file, 0, headerSize))
+}
+
+func hasJournal(path string) bool {
+	resolved, err := filepath.EvalSymlinks(path)
+	return err == nil && exists(resolved+journalSuffix)
 }
 
 func exists(path string) bool {
