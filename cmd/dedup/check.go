@@ -131,6 +131,8 @@ func (check *checkCommand) run(ctx context.Context, url string, ping func(contex
 		r.add(result)
 		if interrupted.Err() != nil {
 			stop(context.Cause(interrupted))
+		} else if errors.Is(result.Err, backend.ErrFull) {
+			stop(exitError{exitUnavailable, result.Err}) // A full store still answers a Ping, and has broken no guarantee.
 		} else if result.Err != nil {
 			if err := ping(ctx); err != nil {
 				stop(err) // a store that is down has broken no guarantee

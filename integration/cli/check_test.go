@@ -38,6 +38,19 @@ func TestCheckOnMySQL(t *testing.T) {
 	}
 }
 
+func TestCheckTellsOfAFullStore(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{Config: []string{"maxmemory 1"}})
+	cluster := testserver.StartRedisCluster(t, false, testserver.Options{})
+	cluster.Nodes[0].Do("config", "set", "maxmemory", 1)
+	for _, url := range []string{"redis://" + server.Addr, "redis+cluster://" + cluster.Hosts()} {
+		p := cmdtest.Start(t, url, "check")
+		if code, out := p.Finish(); code != 69 || !strings.Contains(p.Log.String(), "store is full") {
+			t.Errorf("%s: %d, %s, %s", url, code, out, &p.Log)
+		}
+	}
+}
+
 func TestCheckTellsOtherTroubleFromAFailedGuarantee(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartRedis(t, testserver.Options{Config: []string{"user app on >SECRET ~dedup:* +@all"}})
