@@ -43,7 +43,7 @@ func (w *fetchWatch) OnConsume(m message) { w[m.Partition].Store(m.Offset + 1) }
 // A backlog is full with 8 of these.
 const largeSize, fullBacklog = 512 << 10, 8
 
-// produceLarge sends that many large messages, one to a fetch, and returns their ids.
+// produceLarge sends that many large messages, each in a batch of its own, and returns their ids.
 func (l *topic) produceLarge(partition int32, count int) (ids []string) {
 	producer, err := kgo.NewClient(kafkatest.Seeds(l.Addr), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.ProducerBatchCompression(kgo.NoCompression()))
 	must(l, err)

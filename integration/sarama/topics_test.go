@@ -33,9 +33,8 @@ func TestATopicThatIsDeletedAndCreatedAgain(t *testing.T) {
 func TestALateCommitStaysOffTheNewTopic(t *testing.T) {
 	l, ids := newTopic(t, start(t), 1), brokertest.IDs(15)
 	l.group.Sarama.Consumer.Offsets.AutoCommit.Interval = time.Hour // so the commit is that of the shutdown
+	l.group.Sarama.Consumer.Retry.Backoff = time.Hour               // so no fetch follows one that found no topic
 	l.Produce(0, ids[:5]...)
-	// Nothing may be fetched from the new topic meanwhile, which would end the session.
-	l.group.Sarama.Consumer.Retry.Backoff = time.Hour
 	stop := l.consume(nil)
 	l.Ran.Await(t, ids[:5]...)
 	l.Recreate()
