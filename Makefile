@@ -68,7 +68,7 @@ sim-bugs:
 # Each kind of consumer on each broker, the payments example, Redis itself and a change of the store, with more kills.
 # The second command is for RabbitMQ 4, and needs Docker.
 kills:
-	scripts/with-servers go -C integration test -v -count=1 -timeout 1h -p 1 -parallel 4 ./nats ./rabbitmq ./kafka ./streams \
+	scripts/with-servers go -C integration test -v -count=1 -timeout 1h -p 1 -parallel 4 ./nats ./rabbitmq ./kafka ./sarama ./kafkago ./streams \
 		-run 'TestSuite/(kill|outage|backlog)|TestOnOneServer/suite/(kill|outage|backlog)' -kills 20 -everyway -backlog 100000
 	DEDUP_TEST_SERVERS=containers DEDUP_TEST_DEBIAN=trixie DEDUP_TEST_REDIS_SERVER=valkey-server scripts/with-servers \
 		go -C integration test -v -count=1 -timeout 30m -parallel 4 ./rabbitmq -run TestOnOneServer/suite/killer -everyway

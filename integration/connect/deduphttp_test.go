@@ -14,7 +14,6 @@ import (
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/structpb"
-	"pgregory.net/rapid"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/internal/storetest"
@@ -67,92 +66,36 @@ func (s *site) call(key string, content any, opts ...connect.ClientOption) error
 
 var withMap = map[string]any{"tea": 1, "milk": 2, "cups": 3, "spoons": 4}
 
-func isRefusedForItsMap(err error) bool {
-	return connect.IsWireError(err) && connect.CodeOf(err) == connect.CodeUnimplemented && strings.Contains(err.Error(), "dedupconnect.NewInterceptor")
-}
-
-func TestABinaryMessageWithAMapIsRefusedAtOnce(t *testing.T) {
+func TestAnIdenticalRetryWithAMapRunsOnce(t *testing.T) {
 	for name, protect := range comparingModes {
-		for encoding, opts := range map[string][]connect.ClientOption{"plain": nil, "gzip": {connect.WithSendGzip()}} {
-			s := newSite(t, protect)
-			refused, mismatched := 0, 0
-			for i := range 100 {
-				if isRefusedForItsMap(s.call(fmt.Sprint(i), withMap, opts...)) {
-					refused++
-				}
-				if strings.Contains(fmt.Sprint(s.call(fmt.Sprint(i), withMap, opts...)), "422") {
-					mismatched++
-				}
-			}
-			if refused != 100 || s.runs.Load() != 0 {
-				t.Errorf("%s, %s: of 100 calls %d were refused at once, and %d retries got a 422, with %d runs", name, encoding, refused, mismatched, s.runs.Load())
-			}
-		}
-	}
-}
-
-func TestWhatHasOneEncodingRunsOnce(t *testing.T) {
-	for name, protect := range comparingModes {
-		s := newSite(t, protect)
-		for i, c := range []struct {
-			content any
-			opts    []connect.ClientOption
-		}{
-			{withMap, []connect.ClientOption{connect.WithProtoJSON()}},
-			{[]any{"tea", "milk", 3}, nil},
-			{[]any{"tea", "milk", 3}, []connect.ClientOption{connect.WithSendGzip()}},
-			{map[string]any{"tea": 1}, nil},
+		for encoding, opts := range map[string][]connect.ClientOption{
+			"binary": nil, "gzip": {connect.WithSendGzip()}, "JSON": {connect.WithProtoJSON()},
 		} {
-			must(t, s.call(fmt.Sprint(i), c.content, c.opts...))
-			for range 20 {
-				err := s.call(fmt.Sprint(i), c.content, c.opts...)
-				isLockedOut := name == "Lock" && strings.Contains(fmt.Sprint(err), "409")
+			s := newSite(t, protect)
+			for i := range 100 {
+				must(t, s.call(fmt.Sprint(i), withMap, opts...))
+				err := s.call(fmt.Sprint(i), withMap, opts...)
+				isLockedOut := name == "Lock" && strings.Contains(fmt.Sprint(err), "This request was sent a moment ago.")
 				if err != nil && !isLockedOut {
-					t.Errorf("%s: the retry of %v got %v", name, c.content, err)
+					t.Errorf("%s, %s: the retry got %v", name, encoding, err)
 				}
 			}
-			if s.runs.Load() != int64(i+1) {
-				t.Errorf("%s: %d runs after %v", name, s.runs.Load(), c.content)
+			if s.runs.Load() != 100 {
+				t.Errorf("%s, %s: 100 calls and their retries ran %d times", name, encoding, s.runs.Load())
 			}
 		}
 	}
 }
 
-func TestAnyMessageIsReplayedOrRefusedAtOnce(t *testing.T) {
+func TestAClientOfConnectCanReadARefusal(t *testing.T) {
 	s := newSite(t, idempotency)
-	var value func(depth int) *rapid.Generator[any]
-	value = func(depth int) *rapid.Generator[any] {
-		text := rapid.StringMatching(`[a-z]{0,3}`)
-		if depth == 0 {
-			return rapid.OneOf(text.AsAny(), rapid.Bool().AsAny(), rapid.Int32().AsAny())
-		}
-		inner := value(depth - 1)
-		return rapid.OneOf(inner, rapid.SliceOfN(inner, 0, 3).AsAny(), rapid.MapOfN(text, inner, 0, 3).AsAny())
+	must(t, s.call("k", []any{"tea", "milk"}))
+	if err := s.call("k", []any{"milk", "tea"}); !strings.Contains(fmt.Sprint(err), "dedupconnect.NewInterceptor") {
+		t.Errorf("another message got %v", err)
 	}
-	calls := 0
-	rapid.Check(t, func(t *rapid.T) {
-		content := value(3).Draw(t, "content")
-		calls++
-		for range 3 {
-			if err := s.call(fmt.Sprint(calls), content); (hasLargeMap(content) && !isRefusedForItsMap(err)) || (!hasLargeMap(content) && err != nil) {
-				t.Fatalf("the call got %v", err)
-			}
-		}
-	})
-}
-
-func hasLargeMap(content any) (has bool) {
-	switch content := content.(type) {
-	case map[string]any:
-		for _, inner := range content {
-			has = len(content) > 1 || hasLargeMap(inner)
-		}
-	case []any:
-		for _, inner := range content {
-			has = has || hasLargeMap(inner)
-		}
+	if err := s.call("", "tea"); connect.CodeOf(err) != connect.CodeUnauthenticated || !strings.Contains(err.Error(), "cannot tell who") {
+		t.Errorf("a call without a caller got %v", err)
 	}
-	return has
 }
 
 // Transport knows only the header Dedup-Ran, and would resend a 503 that had it as a trailer.

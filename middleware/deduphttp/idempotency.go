@@ -31,8 +31,8 @@ import (
 // and of a body that does not match its Content-Length. [dedup.Fence] and [dedup.StepKey] work on the handler's context.
 // Put recovery and timeouts outside this middleware. Inside, they can turn a panic into an ordinary failure, which frees the key.
 //
-// gRPC, gRPC-Web and the streams of Connect get a 415, since their failures are 200s. So does a unary call of Connect
-// in binary that may hold a map, whose retry has other bytes. Use dedupgrpc or dedupconnect for them.
+// gRPC, gRPC-Web and the streams of Connect get a 415, since their failures are 200s. Use dedupgrpc or dedupconnect for them.
+// Unary calls of the Connect protocol work, but dedupconnect knows their schema, and so compares them exactly.
 func Idempotency(g *dedup.Guard, caller Caller, opts ...IdempotencyOption) func(http.Handler) http.Handler {
 	i := &idempotency{}
 	i.route = newRoute(g, caller)
@@ -94,7 +94,7 @@ func (i *idempotency) handle(w http.ResponseWriter, req *request, next http.Hand
 	first, err := i.runOnceForContent(w, req, next)
 	switch {
 	case err != nil:
-		return i.refusalFor(err)
+		return i.refusalFor(req, err)
 	case first != nil:
 		return first.replayTo(w, req.Header)
 	default:
@@ -121,14 +121,14 @@ func (i *idempotency) prepare(req *request, id sentID) error {
 	if hidesFailure(req.Request) {
 		return newProblem(ProblemUnsupportedProtocol)
 	}
-	return checkComparable(req, i.scope)
+	return nil
 }
 
 // refusalFor words the Guard's answers that mean something of their own in this mode, and returns any other as it is.
-func (*idempotency) refusalFor(err error) error {
+func (*idempotency) refusalFor(req *request, err error) error {
 	switch {
 	case errors.Is(err, dedup.ErrMismatch):
-		return newProblem(ProblemMismatch)
+		return mismatchOf(req.Request)
 	case errors.Is(err, dedup.ErrNoResult):
 		return newProblem(ProblemNoResponse)
 	default:
@@ -176,7 +176,7 @@ func (i *idempotency) planCheck(req *request, id sentID) (plan, error) {
 		},
 		ask: func(ctx context.Context, c *check) error {
 			err := i.checkOnce(ctx, c, req.claimed, dedup.Fingerprint(content.Sum), host)
-			return i.refusalFor(err)
+			return i.refusalFor(req, err)
 		},
 	}, nil
 }

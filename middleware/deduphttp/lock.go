@@ -193,9 +193,6 @@ func (l *lock) keyOf(req *request, own string) (string, error) {
 	case l.fields != nil:
 		rule.Scope = digest.NamedFields
 	}
-	if err := checkComparable(req, rule.Scope); err != nil {
-		return "", err
-	}
 	d, err := digest.Of(req.Request, req.body, rule)
 	if err != nil {
 		return "", err

@@ -43,7 +43,7 @@ const (
 	ProblemNoResponse          ProblemType = "urn:dedup:no-response"          // 410 from [Idempotency]
 	ProblemMissingKey          ProblemType = "urn:dedup:missing-key"          // 400 from [Idempotency]
 	ProblemInvalidKey          ProblemType = "urn:dedup:invalid-key"          // 400 from [Idempotency]
-	ProblemUnsupportedProtocol ProblemType = "urn:dedup:unsupported-protocol" // 415 from [Idempotency] or [Lock]
+	ProblemUnsupportedProtocol ProblemType = "urn:dedup:unsupported-protocol" // 415 from [Idempotency]
 	ProblemUnknownCaller       ProblemType = "urn:dedup:unknown-caller"       // 401
 	ProblemUnreadableBody      ProblemType = "urn:dedup:unreadable-body"      // 400
 	ProblemBodyTooLarge        ProblemType = "urn:dedup:body-too-large"       // 413
@@ -154,7 +154,7 @@ func (p *Problem) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.Header().Add("Vary", "Accept")
 	w.Header().Del("Content-Length")
-	if r != nil && p.Type == ProblemUnsupportedProtocol && isUnaryConnect(r) {
+	if r != nil && isUnaryConnect(r) {
 		p.writeForConnect(w)
 		return
 	}

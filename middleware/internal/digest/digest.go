@@ -1,6 +1,6 @@
 // Package digest tells whether two HTTP requests are the same. [Of] gives one hash for all spellings of a request:
 // the order of a JSON object's members does not count, nor does the boundary of an upload. Anything that a handler
-// could tell apart does count, and what is malformed counts byte for byte.
+// could tell apart does count, and what is malformed counts byte for byte. The one exception is in connect.go.
 //
 // Every rule here is part of the stored format. A changed digest turns the retries of stored requests into mismatches.
 package digest
@@ -20,7 +20,7 @@ type Rule struct {
 	Fields  []string // for NamedFields; sorted
 	Headers []string // these count too, in any Scope; canonical
 
-	// MaxBody limits the size of a compressed body once it is unpacked in search of Fields.
+	// MaxBody limits the size of a compressed body once it is unpacked in search of Fields or maps.
 	MaxBody int64
 
 	// Version1 asks for the digest of format version 1. It differs only if [Digest.DiffersInVersion1] says so.
@@ -43,7 +43,8 @@ type Digest struct {
 	Sum []byte
 
 	// DiffersInVersion1 means that a stored record of the same request may have another Sum. That is so for JSON
-	// such as {"a":1,"A":2}, where format version 1 did not count the order of the two members.
+	// such as {"a":1,"A":2}, where format version 1 did not count the order of the two members. It is also so for
+	// a binary message of Connect with a map, where that version did count the order.
 	DiffersInVersion1 bool
 }
 
@@ -63,12 +64,15 @@ func Of(r *http.Request, body []byte, rule Rule) (Digest, error) {
 		p.parseAsFramework(r, rule.MaxBody)
 		ofPayload, err = p.sumFields(rule.Fields)
 	} else {
+		if !rule.Version1 {
+			p.sortMaps(r, rule.MaxBody)
+		}
 		ofPayload, err = p.sumWhole()
 	}
 	if err != nil {
 		return Digest{}, err
 	}
-	return Digest{Sum: withHeaders(ofPayload, r, rule.Headers), DiffersInVersion1: p.hasCaseVariants}, nil
+	return Digest{Sum: withHeaders(ofPayload, r, rule.Headers), DiffersInVersion1: p.differsInVersion1}, nil
 }
 
 // withHeaders returns digest itself if there are no names.

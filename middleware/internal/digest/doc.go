@@ -30,6 +30,9 @@ package digest
 //   - Any other body is 'o', the media type, and the body's text. If it has multipart boundaries, the
 //     texts of the pieces between them take the place of that one text.
 //
+// A binary message of Connect that has a map is first unpacked, if it is in gzip, and has its maps sorted by package protomap.
+// If a stored record does not match such a request, the request is also tried as it was sent.
+//
 // A media type is its text, and the values of its parameters without charset and boundary.
 //
 // # JSON values

@@ -36,8 +36,8 @@ func TestOnlyCaseVariantsChangeADigest(t *testing.T) {
 	} {
 		now, inVersion1 := &payload{}, &payload{ignoresCaseVariants: true}
 		isChanged := string(now.canonicalJSON([]byte(text))) != string(inVersion1.canonicalJSON([]byte(text)))
-		if isChanged != hasCaseVariants || now.hasCaseVariants != hasCaseVariants {
-			t.Errorf("%s has another digest: %t, and case variants: %t", text, isChanged, now.hasCaseVariants)
+		if isChanged != hasCaseVariants || now.differsInVersion1 != hasCaseVariants {
+			t.Errorf("%s has another digest: %t, and case variants: %t", text, isChanged, now.differsInVersion1)
 		}
 	}
 	if canonical(`{"b":0,"a":1,"A":2}`) != canonical(`{"a":1,"A":2,"b":0}`) {

@@ -54,9 +54,8 @@ type payload struct {
 	body      []byte
 	form      multipart.Form // of either encoding
 
-	// These are passed to and from each jsonEncoder. jsoncase.go explains them.
-	ignoresCaseVariants bool
-	hasCaseVariants     bool
+	ignoresCaseVariants bool // for each jsonEncoder; see jsoncase.go
+	differsInVersion1   bool
 }
 
 type bodyKind byte
@@ -213,7 +212,7 @@ func (p *payload) canonicalJSON(text []byte) []byte {
 	e.ignoresCaseVariants = p.ignoresCaseVariants
 	e.encode(text)
 	if e.hasCaseVariants {
-		p.hasCaseVariants = true
+		p.differsInVersion1 = true
 	}
 	return e.data
 }

@@ -93,11 +93,11 @@
 // deduphttp, and reports facts. They are modules of their own, and may be built with a later root than they require.
 // So what they use of this package must stay.
 //
-// # gRPC
+// # gRPC and Connect
 //
-// dedupgrpc needs no Outcome, since a handler's return values say it all, and it has no Discard. A client that hangs up
+// dedupgrpc and dedupconnect need no Outcome, since a handler's return values say it all, and they have no Discard. A client that hangs up
 // does not cancel the handler there either, and nor does any deadline, not even an outer interceptor's.
-// attempt.verdict is this table:
+// attempt.verdict in package rpc is this table:
 //
 //	The handler                                            Verdict   with Resumable
 //	returns a response                                     Keep      Keep

@@ -1,58 +1,77 @@
-// Package protomap looks for maps in an encoded protocol buffer, without its schema.
+// Package protomap puts the maps of an encoded protocol buffer in order, without its schema. Go writes their entries in a new order each time.
 // It reads the wire format by itself, so that the users of deduphttp need not link the protobuf module.
+//
+// Its rules are part of the stored format, since digests are made of its results.
 package protomap
 
-import "encoding/binary"
+import (
+	"bytes"
+	"encoding/binary"
+	"slices"
+)
 
-// maxDepth is how deep the protobuf module decodes by default.
-const maxDepth = 10_000
+// maxDepth bounds the work, since a map is copied once for each map around it. It is how deep most decoders go by default.
+const maxDepth = 100
 
-// MayHold reports whether message may have a map with two or more entries, at any depth.
+// Sort orders the entries of each map in message by their encoded keys, in place. It reports whether there is a map of two or more entries.
 //
-// On the wire, a map is a repeated message with a key as field 1 and a value as field 2. So this is also true for a list of messages
-// that each have just these two fields set, and no two the same first one. It is false for what is no protocol buffer.
-func MayHold(message []byte) bool { return mayHold(message, maxDepth) }
+// On the wire, a map is a repeated message with a key as field 1 and a value as field 2. So Sort also orders a list of messages
+// that each have just these two fields set, and no two the same first one. It leaves alone what is no protocol buffer.
+func Sort(message []byte) (hasMap bool) { return sortMessage(message, maxDepth) }
 
-func mayHold(message []byte, depth int) bool {
-	if depth == 0 {
-		return true
-	}
-	if !isMessage(message) {
+func sortMessage(message []byte, depth int) (hasMap bool) {
+	if depth == 0 || !isMessage(message) {
 		return false // text, bytes or packed numbers
 	}
-	var previous field
+	// Encoders write the entries of a map one after another, so each run of one field may be a map.
 	for len(message) > 0 {
-		current, rest, _ := next(message)
-		if current.wireType == sized {
-			beginsList := current.number != previous.number
-			if beginsList && beginsWithMap(message, current.number) {
-				return true
+		first, _, _ := next(message)
+		rest := message
+		count := 0
+		for {
+			f, after, ok := next(rest)
+			if !ok || f.number != first.number {
+				break
 			}
-			if mayHold(current.value, depth-1) {
-				return true
+			if f.wireType == sized {
+				hasInner := sortMessage(f.value, depth-1)
+				hasMap = hasMap || hasInner
 			}
+			rest = after
+			count++
 		}
-		previous = current
+		if count > 1 {
+			isMap := sortRun(message[:len(message)-len(rest)])
+			hasMap = hasMap || isMap
+		}
 		message = rest
 	}
-	return false
+	return hasMap
 }
 
-// beginsWithMap looks at the fields of that number at the start of message. Encoders write the entries of a map one after another.
-func beginsWithMap(message []byte, number uint64) bool {
-	keys := map[string]bool{}
-	for {
-		entry, rest, ok := next(message)
-		if !ok || entry.number != number {
-			return len(keys) >= 2
-		}
-		key, isEntry := keyOf(entry.value)
-		if !isEntry || keys[string(key)] {
+// sortRun is given fields of one number, and sorts them if they can be the entries of a map.
+func sortRun(run []byte) (isMap bool) {
+	type entry struct{ key, encoded []byte }
+	var entries []entry
+	for rest := run; len(rest) > 0; {
+		f, after, _ := next(rest)
+		key, isEntry := keyOf(f.value)
+		if f.wireType != sized || !isEntry {
 			return false
 		}
-		keys[string(key)] = true
-		message = rest
+		entries = append(entries, entry{key, rest[:len(rest)-len(after)]})
+		rest = after
 	}
+	slices.SortFunc(entries, func(a, b entry) int { return bytes.Compare(a.key, b.key) })
+	sorted := make([]byte, 0, len(run))
+	for i, e := range entries {
+		if i > 0 && bytes.Equal(e.key, entries[i-1].key) {
+			return false // The last of two equal keys wins, so their order counts.
+		}
+		sorted = append(sorted, e.encoded...)
+	}
+	copy(run, sorted)
+	return true
 }
 
 // keyOf relies on an entry having both its key and its value, which Go writes even if they are zero.

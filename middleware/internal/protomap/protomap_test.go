@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/structpb"
 	"pgregory.net/rapid"
 )
 
@@ -13,7 +15,7 @@ func inField(number byte, content string) string {
 	return string(binary.AppendUvarint([]byte{number<<3 | sized}, uint64(len(content)))) + content
 }
 
-func TestWhatMayHoldAMap(t *testing.T) {
+func TestWhatCountsAsAMap(t *testing.T) {
 	tea, milk := inField(1, "tea")+"\x10\x01", inField(1, "milk")+"\x10\x00"
 	aMap := inField(3, tea) + inField(3, milk)
 	for name, c := range map[string]struct {
@@ -35,25 +37,63 @@ func TestWhatMayHoldAMap(t *testing.T) {
 		"a message that breaks off": {aMap + "\x0a\x05x", false},
 		"a size over all bounds":    {"\x0a" + strings.Repeat("\xff", 9) + "\x01", false},
 	} {
-		if got := MayHold([]byte(c.message)); got != c.want {
-			t.Errorf("%s: got %t", name, got)
+		message := []byte(c.message)
+		got := Sort(message)
+		if got != c.want || !got && string(message) != c.message {
+			t.Errorf("%s: got %t and %q", name, got, message)
 		}
 	}
 }
 
-func TestWhatIsTooDeepToSearchMayHoldAMap(t *testing.T) {
-	message := []byte(inField(1, inField(1, "")))
-	if mayHold(message, 3) || !mayHold(message, 2) {
-		t.Fail()
+func TestWhatIsTooDeepIsLeftAlone(t *testing.T) {
+	message := inField(3, "\x08\x01\x10\x00") + inField(3, "\x08\x00\x10\x00")
+	for depth := 1; depth <= maxDepth+1; depth++ {
+		if hasMap := Sort([]byte(message)); hasMap != (depth <= maxDepth) {
+			t.Fatalf("at depth %d, got %t", depth, hasMap)
+		}
+		message = inField(1, message)
 	}
 }
 
-func TestOtherBytesInAFieldDoNotHideAMap(t *testing.T) {
+// drawValue returns a tree of maps, lists and texts.
+func drawValue(t *rapid.T, depth int) any {
+	size := rapid.IntRange(0, 4).Draw(t, "size")
+	switch rapid.IntRange(0, min(depth, 2)).Draw(t, "kind") {
+	case 1:
+		members := map[string]any{}
+		for range size {
+			members[rapid.StringN(0, 2, -1).Draw(t, "name")] = drawValue(t, depth-1)
+		}
+		return members
+	case 2:
+		elements := make([]any, size)
+		for i := range elements {
+			elements[i] = drawValue(t, depth-1)
+		}
+		return elements
+	default:
+		return rapid.StringN(0, 3, -1).Draw(t, "text")
+	}
+}
+
+func TestEachEncodingOfAMessageSortsToTheSameBytesAndMeaning(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		noise := string(rapid.SliceOf(rapid.Byte()).Draw(t, "noise"))
-		entry := func(key string) string { return inField(3, inField(1, key)+inField(2, noise)) }
-		if !MayHold([]byte(inField(1, noise) + entry("a") + entry("b"))) {
-			t.Fail()
+		message, err := structpb.NewStruct(map[string]any{"a": drawValue(t, 4), "b": drawValue(t, 4)})
+		if err != nil {
+			t.Fatal(err)
+		}
+		encodings := map[string]bool{}
+		for range 8 {
+			encoded, err := proto.Marshal(message)
+			Sort(encoded)
+			var decoded structpb.Struct
+			if err != nil || proto.Unmarshal(encoded, &decoded) != nil || !proto.Equal(&decoded, message) {
+				t.Fatalf("%v has become %v: %v", message, &decoded, err)
+			}
+			encodings[string(encoded)] = true
+		}
+		if len(encodings) != 1 {
+			t.Fatalf("there are %d encodings", len(encodings))
 		}
 	})
 }
