@@ -129,11 +129,12 @@ func (check *checkCommand) run(ctx context.Context, url string, ping func(contex
 	defer stop(nil)
 	err = conformance.Check(running, conformance.Config{Open: open, Slack: cmp.Or(check.Slack, slack), Progress: func(result conformance.Result) {
 		r.add(result)
-		if interrupted.Err() != nil {
+		switch {
+		case interrupted.Err() != nil:
 			stop(context.Cause(interrupted))
-		} else if errors.Is(result.Err, backend.ErrFull) {
+		case errors.Is(result.Err, backend.ErrFull):
 			stop(exitError{exitUnavailable, result.Err}) // A full store still answers a Ping, and has broken no guarantee.
-		} else if result.Err != nil {
+		case result.Err != nil:
 			if err := ping(ctx); err != nil {
 				stop(err) // a store that is down has broken no guarantee
 			}
