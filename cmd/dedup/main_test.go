@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/dedup/dedup/backend"
@@ -32,7 +33,16 @@ func init() {
 	backend.Register("test", func(context.Context, *backend.URL) (backend.Store, error) {
 		return memory.New(memory.Options{}), nil
 	})
+	shared := sync.OnceValue(func() *memory.Store { return memory.New(memory.Options{}) })
+	backend.Register("broken", func(context.Context, *backend.URL) (backend.Store, error) {
+		return brokenStore{shared().Share()}, nil
+	})
 }
+
+// A brokenStore fails some checks of the conformance suite, since it has no fences.
+type brokenStore struct{ *memory.Store }
+
+func (brokenStore) Fence(context.Context, string, []byte) (uint64, error) { return 0, nil }
 
 func TestMain(m *testing.M) {
 	if role := os.Getenv(asSignalPrinter); role != "" {
@@ -108,7 +118,7 @@ func TestCheckTriesThePreviousStoreAlone(t *testing.T) {
 		Failed   int
 		Previous struct{ Passed, Failed int }
 	}
-	code, out := cmdtest.Start(t, "memory://?previous=memory%3A%2F%2F%3Fmax_entries%3D1", "check", "--json").Finish()
+	code, out := cmdtest.Start(t, "memory://?previous=broken%3A%2F%2F", "check", "--json").Finish()
 	if must(t, json.Unmarshal([]byte(out), &r)); code != 1 || r.Failed > 0 || r.Previous.Passed == 0 || r.Previous.Failed == 0 {
 		t.Errorf("%d, %s", code, out)
 	}
@@ -121,9 +131,9 @@ func TestCheckFails(t *testing.T) {
 		Passed, Failed int
 		Checks         []struct{ Name, Error string }
 	}
-	code, out := cmdtest.Start(t, "memory://?max_entries=1", "check", "--json").Finish()
+	code, out := cmdtest.Start(t, "broken://", "check", "--json").Finish()
 	must(t, json.Unmarshal([]byte(out), &r))
-	if code != 1 || r.Backend != "memory" || r.Passed == 0 || r.Failed == 0 || !strings.Contains(fmt.Sprint(r.Checks), "store is full") {
+	if code != 1 || r.Backend != "memory" || r.Passed == 0 || r.Failed == 0 || !strings.Contains(fmt.Sprint(r.Checks), "Fence") {
 		t.Errorf("%d, %s", code, out)
 	}
 }
