@@ -7,6 +7,7 @@ replace (
 	github.com/dedup/dedup/integration => ../integration
 	github.com/dedup/dedup/middleware/dedupconnect => ../middleware/dedupconnect
 	github.com/dedup/dedup/mq/dedupsarama => ../mq/dedupsarama
+	github.com/dedup/dedup/mq/dedupwatermill => ../mq/dedupwatermill
 )
 
 require (
@@ -99,6 +100,7 @@ require (
 	github.com/power-devops/perfstat v0.0.0-20240221224432-82ca36839d55 // indirect
 	github.com/rcrowley/go-metrics v0.0.0-20250401214520-65e299d6c5c9 // indirect
 	github.com/robfig/cron/v3 v3.0.1 // indirect
+	github.com/dedup/dedup/mq/dedupwatermill v0.0.0
 	github.com/shirou/gopsutil/v4 v4.26.6 // indirect
 	github.com/sirupsen/logrus v1.9.4 // indirect
 	github.com/sony/gobreaker v1.0.0 // indirect
