@@ -23,12 +23,12 @@ func BenchmarkWatermill(b *testing.B) {
 		{"400KiB", [][]byte{make([]byte, 400<<10)}},
 	} {
 		b.Run(size.name, func(b *testing.B) {
-			handler := func(msg *message.Message) (outputs []*message.Message, _ error) {
+			handler := message.HandlerFunc(func(msg *message.Message) (outputs []*message.Message, _ error) {
 				for _, payload := range size.payloads {
 					outputs = append(outputs, message.NewMessageWithContext(msg.Context(), msg.UUID, payload))
 				}
 				return outputs, nil
-			}
+			})
 			routed := routedContext(b)
 			through := func(middleware message.HandlerMiddleware) call {
 				handle := middleware(handler)

@@ -1,6 +1,7 @@
 package dedupwatermill
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +13,8 @@ import (
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/internal/pause"
+	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/report"
 )
 
 // This file decides what the router hears of a message, and how long the message waits until then.
@@ -22,8 +25,6 @@ const leastStay = time.Second
 
 // holdBackoff gives the pauses of a message that waits for its key.
 var holdBackoff = pause.Backoff{First: 50 * time.Millisecond, Limit: time.Second}
-
-var errOutputsNotRead = fmt.Errorf("%w: the wrapper has not passed the call and its options to its Guard, which keeps the outputs", dedup.ErrNoResult)
 
 // A delivery is one call of the middleware.
 type delivery struct {
@@ -41,12 +42,7 @@ type delivery struct {
 
 // process tries the message until it has an answer for the router.
 func (d *delivery) process() ([]*message.Message, error) {
-	if d.isStopped.Load() {
-		return nil, refuse(errWrapperOutput)
-	}
-	var err error
-	d.key, err = d.keyOf(d.msg)
-	if err != nil {
+	if err := d.admit(); err != nil {
 		return nil, refuse(err)
 	}
 
@@ -69,6 +65,7 @@ func (d *delivery) process() ([]*message.Message, error) {
 		}
 
 		t := d.try()
+		d.observe(t)
 		switch {
 		case !t.ran && isAcked && errors.Is(t.err, backend.ErrClosed):
 			return nil, fmt.Errorf("dedupwatermill: the message has had its Ack, and was not handled: %w", t.err)
@@ -81,6 +78,33 @@ func (d *delivery) process() ([]*message.Message, error) {
 		d.hold(t.err)
 	}
 	return nil, nil
+}
+
+// admit gives the message its key, or reports why it cannot be handled.
+func (d *delivery) admit() (err error) {
+	if d.isStopped.Load() {
+		d.observer.Refused(d.ctx, report.Permanent, errWrapperOutput)
+		return errWrapperOutput
+	}
+	d.key, err = d.keyOf(d.msg)
+	if errors.Is(err, mq.ErrNoID) {
+		d.observer.Refused(d.ctx, report.NoID, err)
+	} else if err != nil {
+		d.observer.Refused(d.ctx, report.InvalidID, err)
+	}
+	return err
+}
+
+// observe reports a try, unless the end of the wait has cut it short, which says nothing of the store.
+func (d *delivery) observe(t *try) {
+	switch {
+	case t.ran && t.isFinished():
+		d.observer.Tried(d.ctx, true, t.handlerErr)
+	case t.ran:
+		d.observer.Tried(d.ctx, true, cmp.Or(t.failure, t.err))
+	case isDone(t.err) || d.waiting.Err() == nil:
+		d.observer.Tried(d.ctx, false, t.err)
+	}
 }
 
 // isDone reports whether the Deduper's error, from a call that ran nothing, means that the work was done before.
@@ -134,23 +158,11 @@ func (d *delivery) answerRun(t *try) ([]*message.Message, error) {
 
 // answerDuplicate is for a try that has found the work done.
 func (d *delivery) answerDuplicate(t *try) ([]*message.Message, error) {
-	if isFinal(t.err) {
-		d.logIfFinal(t.err)
-		return nil, nil
+	if errors.Is(t.err, dedup.ErrNoResult) {
+		return nil, refuse(fmt.Errorf("the outputs cannot be published again, as when they took over %d bytes: %w", dedup.MaxResult, t.err))
 	}
-	if t.err != nil {
-		return nil, refuse(fmt.Errorf("the outputs were not kept, as when they take over %d bytes: %w", dedup.MaxResult, t.err))
-	}
-	mayHaveOutputs := !d.rollsBack && message.PublishTopicFromCtx(d.ctx) != ""
-	if mayHaveOutputs && !t.kept.IsKept {
-		return nil, refuse(errOutputsNotRead)
-	}
-	// The router publishes after Timeout has cancelled the delivery's context, and some publishers refuse such a context.
-	outputs, err := decodeOutputs(context.WithoutCancel(d.ctx), t.kept.Bytes)
-	if err != nil {
-		return nil, refuse(err)
-	}
-	return outputs, nil
+	d.logIfFinal(t.err)
+	return t.outputs, nil
 }
 
 // detach revives the contexts of outputs that carry the handler's, which ends before the router publishes them.

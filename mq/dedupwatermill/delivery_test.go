@@ -23,8 +23,8 @@ func simulate(t *testing.T, test func(*testing.T, *deduptest.Fixture), opts ...d
 	synctest.Test(t, func(t *testing.T) { test(t, deduptest.New(t, opts...)) })
 }
 
-// withEachObstacle runs a test in which the key cannot be claimed until clear is called.
-func withEachObstacle(t *testing.T, test func(t *testing.T, guard *dedup.Guard, clear func())) {
+// withEachObstacle runs a test in which the key cannot be claimed until lift is called.
+func withEachObstacle(t *testing.T, test func(t *testing.T, guard *dedup.Guard, lift func())) {
 	t.Run("in flight", func(t *testing.T) {
 		simulate(t, func(t *testing.T, f *deduptest.Fixture) { test(t, f.Guard, f.Hold(key)) })
 	})
@@ -79,8 +79,8 @@ func ended() *message.Message {
 }
 
 func TestAMessageWaitsForItsKey(t *testing.T) {
-	withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, clear func()) {
-		time.AfterFunc(time.Minute, clear)
+	withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, lift func()) {
+		time.AfterFunc(time.Minute, lift)
 		handler := inTurn(heedContext)
 		wantHandled(t, ours(guard)(handler.handle), m1())
 		handler.wantRuns(t, 1)
@@ -99,8 +99,8 @@ func TestATimeoutHandsAWaitingMessageBack(t *testing.T) {
 }
 
 func TestAMessageWhoseWaitHasUsedUpItsTimeGoesBack(t *testing.T) {
-	withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, clear func()) {
-		time.AfterFunc(30*time.Second, clear)
+	withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, lift func()) {
+		time.AfterFunc(30*time.Second, lift)
 		handler := inTurn(awaitEnd)
 		wantHandedBack(t, middleware.Timeout(time.Minute)(ours(guard)(handler.handle)), m1())
 		handler.wantRuns(t, 1)
@@ -109,22 +109,22 @@ func TestAMessageWhoseWaitHasUsedUpItsTimeGoesBack(t *testing.T) {
 
 func TestAMessageThatHasHadItsAckGoesOnWaiting(t *testing.T) {
 	t.Run("from InstantAck", func(t *testing.T) {
-		withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, clear func()) {
-			time.AfterFunc(time.Minute, clear)
+		withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, lift func()) {
+			time.AfterFunc(time.Minute, lift)
 			handler := inTurn(heedContext)
 			wantHandled(t, middleware.InstantAck(ours(guard)(handler.handle)), ended())
 			handler.wantRuns(t, 1)
 		})
 	})
 	t.Run("during the wait", func(t *testing.T) {
-		withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, clear func()) {
+		withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, lift func()) {
 			ctx, cancel := context.WithCancel(routed)
 			msg := message.NewMessageWithContext(ctx, "m1", nil)
 			time.AfterFunc(time.Second, func() {
 				msg.Ack()
 				cancel()
 			})
-			time.AfterFunc(time.Minute, clear)
+			time.AfterFunc(time.Minute, lift)
 			handler := inTurn(heedContext)
 			wantHandled(t, ours(guard)(handler.handle), msg)
 			handler.wantRuns(t, 1)

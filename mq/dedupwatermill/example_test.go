@@ -26,7 +26,7 @@ func ExampleMiddleware() {
 	broker := gochannel.NewGoChannel(gochannel.Config{Persistent: true}, watermill.NopLogger{})
 	poisonQueue, err := middleware.PoisonQueue(broker, "orders.dead")
 	if err != nil {
-		log.Fatal(err)
+		panic(err)
 	}
 	router := message.NewDefaultRouter(watermill.NopLogger{})
 	router.AddMiddleware(poisonQueue, middleware.Recoverer, dedupwatermill.Middleware(guard, "billing"))
@@ -36,18 +36,18 @@ func ExampleMiddleware() {
 	})
 	go func() {
 		if err := router.Run(ctx); err != nil {
-			log.Fatal(err)
+			panic(err)
 		}
 	}()
 	defer router.Close()
 
 	receipts, err := broker.Subscribe(ctx, "receipts")
 	if err != nil {
-		log.Fatal(err)
+		panic(err)
 	}
 	for range 2 {
 		if err := broker.Publish("orders", message.NewMessage("order-7", nil)); err != nil {
-			log.Fatal(err)
+			panic(err)
 		}
 		receipt := <-receipts
 		receipt.Ack()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/mq"
+	"github.com/dedup/dedup/mq/internal/report"
 )
 
 // An Option configures [Middleware].
@@ -19,12 +20,21 @@ func ID(id func(*message.Message) string) Option {
 	return func(c *consumer) { c.id = id }
 }
 
+// Observer sets who hears what comes of each try of a message, as a [dedup.OpMessage]. The default is the
+// observers of the Guard. An inbox has none, so set this for its metrics.
+func Observer(observer dedup.Observer) Option {
+	return func(c *consumer) { c.ownObserver = observer }
+}
+
 // A consumer is what all messages of one Middleware share.
 type consumer struct {
 	deduper   mq.Deduper
 	name      string
 	id        func(*message.Message) string
 	rollsBack bool // the Deduper undoes work that fails
+
+	ownObserver dedup.Observer // may be nil
+	observer    *report.Observer
 }
 
 // A route is one of the consumer's handlers.
@@ -58,6 +68,7 @@ func Middleware(deduper mq.Deduper, name string, opts ...Option) message.Handler
 	if err := c.check(); err != nil {
 		panic("dedupwatermill: " + err.Error())
 	}
+	c.observer = report.NewObserver(name, c.ownObserver, deduper)
 	return func(handler message.HandlerFunc) message.HandlerFunc {
 		r := &route{consumer: c, handler: handler}
 		return func(msg *message.Message) ([]*message.Message, error) {

@@ -1,7 +1,6 @@
 package dedupwatermill
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -56,8 +55,7 @@ func decodeOutputs(ctx context.Context, data []byte) ([]*message.Message, error)
 			name := string(r.text())
 			output.Metadata[name] = string(r.text())
 		}
-		// A publisher may change the payload, and other duplicates may share data.
-		output.Payload = bytes.Clone(r.text())
+		output.Payload = slices.Clip(r.text()) // A publisher that appends to it must not overwrite the next output.
 		outputs = append(outputs, output)
 	}
 	if r.isBroken {

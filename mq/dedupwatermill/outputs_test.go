@@ -95,6 +95,9 @@ func TestAnyOutputsAreReplayedAsTheyWere(t *testing.T) {
 			}
 			for _, msg := range got {
 				clear(msg.Payload) // as a publisher may
+				if cap(msg.Payload) > len(msg.Payload) {
+					t.Fatal("an append to a payload would overwrite what follows it")
+				}
 			}
 		}
 	})

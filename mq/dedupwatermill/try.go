@@ -3,6 +3,7 @@ package dedupwatermill
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -25,6 +26,7 @@ var (
 	errInboxOutput   = invalid("the handler returned messages, which an inbox cannot keep; write them to an outbox table in its transaction")
 	errWrapperOutput = invalid("the handler returned messages, which this wrapper of a Guard cannot keep; " +
 		"give the wrapper the method RollsBack, and pass the options of Once on")
+	errOutputsNotRead = fmt.Errorf("%w: the wrapper has not passed the call and its options to its Guard, which keeps the outputs", dedup.ErrNoResult)
 )
 
 // A hiddenFinal is a final error that must not be recorded. It has no Unwrap, so that no Guard inside the Deduper finds it.
@@ -32,12 +34,12 @@ type hiddenFinal struct{ error }
 
 // A try is one call of the Deduper.
 type try struct {
-	err  error       // the Deduper's
-	kept call.Result // the outputs as stored, by this try or an earlier one
+	err     error              // the Deduper's, or why a duplicate's outputs cannot be read
+	outputs []*message.Message // the handler's, from this try or an earlier one
+	kept    call.Result        // those outputs as stored
 
 	// The rest is set if the handler ran.
 	ran         bool
-	outputs     []*message.Message
 	handlerErr  error
 	isNacked    bool
 	isPoisoned  bool  // by a PoisonQueue inside the middleware
@@ -49,7 +51,7 @@ type try struct {
 func (d *delivery) try() *try {
 	// The message's context can end the claim, but not an inbox's transaction once the work has begun.
 	// Otherwise a handler that calls Ack, at which a subscriber ends that context, would be rolled back.
-	claim, cancel := context.WithCancel(context.WithoutCancel(d.ctx))
+	claim, cancel := context.WithCancel(d.observer.Under(context.WithoutCancel(d.ctx)))
 	defer cancel()
 	stopWatching := context.AfterFunc(d.waiting, cancel)
 	defer stopWatching()
@@ -57,7 +59,7 @@ func (d *delivery) try() *try {
 	t := new(try)
 	work := func(ctx context.Context) error {
 		stopWatching()
-		if claim.Err() != nil {
+		if d.waiting.Err() != nil {
 			return errStopped
 		}
 		return d.run(ctx, t)
@@ -67,7 +69,20 @@ func (d *delivery) try() *try {
 		opts = append(opts, call.NewKeep(&t.kept))
 	}
 	_, t.err = d.deduper.Once(claim, d.key, work, opts...)
+	if !t.ran && t.err == nil {
+		t.outputs, t.err = d.replay(t.kept)
+	}
 	return t
+}
+
+// replay returns the outputs of a message that was done before.
+func (d *delivery) replay(kept call.Result) ([]*message.Message, error) {
+	mayHaveOutputs := !d.rollsBack && message.PublishTopicFromCtx(d.ctx) != ""
+	if mayHaveOutputs && !kept.IsKept {
+		return nil, errOutputsNotRead
+	}
+	// The router publishes after Timeout has cancelled the delivery's context, and some publishers refuse such a context.
+	return decodeOutputs(context.WithoutCancel(d.ctx), kept.Bytes)
 }
 
 // run calls the handler, fills in t, and returns what the Deduper is to hear.
