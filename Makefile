@@ -65,7 +65,7 @@ sim:
 sim-bugs:
 	go test -v -count=1 -timeout 30m ./internal/sim -run TestBugsAreCaught -bugs -seed $(SEED)
 
-# Each kind of consumer on each broker, the payments example, Redis itself and a change of the store, with more kills.
+# Each kind of consumer on each broker, the payments example, Redis itself, users of SQLite and a change of the store, with more kills.
 # The second command is for RabbitMQ 4, and needs Docker.
 kills:
 	scripts/with-servers go -C integration test -v -count=1 -timeout 1h -p 1 -parallel 4 ./nats ./rabbitmq ./kafka ./sarama ./kafkago ./streams \
@@ -74,6 +74,7 @@ kills:
 		go -C integration test -v -count=1 -timeout 30m -parallel 4 ./rabbitmq -run TestOnOneServer/suite/killer -everyway
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./examples -run PaymentsSurviveKills -kills 200
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./processes -run RedisIsKilled -kills 20
+	go -C integration test -v -count=1 -timeout 30m ./sqlite -run ThroughKills -kills 50
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./move -retention 1m
 
 # The Guard beside its peers, on local servers. BENCH=Redis picks some. A lone caller's

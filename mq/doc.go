@@ -4,7 +4,8 @@
 // its record, or the store fails to keep that record. With an inbox, writes in the inbox's transaction
 // happen exactly once, while the marks are kept.
 //
-// The subpackages connect it to NATS JetStream, RabbitMQ, Kafka and Redis Streams. Each has one call that consumes a queue:
+// The subpackages connect it to NATS JetStream, RabbitMQ, Kafka and Redis Streams, and dedupwatermill to the brokers of Watermill.
+// Each of the others has one call that consumes a queue:
 //
 //	err := dedupnats.Consume(ctx, guard, jsConsumer, onMsg, dedupnats.Config{
 //		Name:       "billing",

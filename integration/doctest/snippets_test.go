@@ -118,7 +118,12 @@ func TestSnippetsCompile(t *testing.T) {
 // compile makes each snippet a package of a module outside ours, and returns what is wrong with it.
 func compile(t *testing.T, snippets []string) (problems map[string]string) {
 	// With our requirements it needs no download, and shares the packages that are already compiled.
-	o, given := newOutsider(t, read(t, root+"/go.mod")), read(t, "testdata/given.go")
+	// They are those of this module, which has the adapters for Connect, sarama and Watermill too.
+	checkout, err := filepath.Abs(root)
+	must(t, err)
+	o := newOutsider(t, strings.ReplaceAll(read(t, "../go.mod"), "=> ../", "=> "+checkout+"/"))
+	o.write(t, "go.sum", read(t, "../go.sum"))
+	given := read(t, "testdata/given.go")
 	problems, unseen := map[string]string{}, map[string]string{}
 	for i, snippet := range snippets {
 		source, err := asFile(given, snippet)

@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"connectrpc.com/connect"
+	"github.com/IBM/sarama"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go/jetstream"
@@ -28,6 +30,7 @@ import (
 	"github.com/dedup/dedup/dedupotel"
 	"github.com/dedup/dedup/deduptest"
 	"github.com/dedup/dedup/inbox"
+	"github.com/dedup/dedup/middleware/dedupconnect"
 	"github.com/dedup/dedup/middleware/dedupgrpc"
 	"github.com/dedup/dedup/middleware/deduphttp"
 	"github.com/dedup/dedup/mq"
@@ -35,6 +38,7 @@ import (
 	"github.com/dedup/dedup/mq/dedupnats"
 	"github.com/dedup/dedup/mq/deduprabbit"
 	"github.com/dedup/dedup/mq/dedupredis"
+	"github.com/dedup/dedup/mq/dedupsarama"
 )
 
 var (
@@ -68,20 +72,23 @@ var (
 	}
 
 	callerID     func(context.Context) string
+	signIn       connect.Interceptor
 	authenticate grpc.UnaryServerInterceptor
 	pb           struct{ Orders_Place_FullMethodName string }
 
-	pool       *pgxpool.Pool
-	box        *inbox.Inbox[pgx.Tx]
-	js         jetstream.JetStream
-	jsConsumer jetstream.Consumer
-	conn       *amqp.Connection
-	brokers    []string
-	producer   *kgo.Client
-	onMsg      func(context.Context, jetstream.Msg) error
-	onDelivery func(context.Context, amqp.Delivery) error
-	onRecord   func(context.Context, *kgo.Record) error
-	onEntry    func(context.Context, goredis.XMessage) error
+	pool         *pgxpool.Pool
+	box          *inbox.Inbox[pgx.Tx]
+	js           jetstream.JetStream
+	jsConsumer   jetstream.Consumer
+	conn         *amqp.Connection
+	brokers      []string
+	producer     *kgo.Client
+	onMsg        func(context.Context, jetstream.Msg) error
+	onDelivery   func(context.Context, amqp.Delivery) error
+	onRecord     func(context.Context, *kgo.Record) error
+	onMessage    func(context.Context, *sarama.ConsumerMessage) error
+	saramaConfig *sarama.Config
+	onEntry      func(context.Context, goredis.XMessage) error
 )
 
 type fakeProvider struct {
