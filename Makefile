@@ -74,6 +74,7 @@ kills:
 		go -C integration test -v -count=1 -timeout 30m -parallel 4 ./rabbitmq -run TestOnOneServer/suite/killer -everyway
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./examples -run PaymentsSurviveKills -kills 200
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./processes -run RedisIsKilled -kills 20
+	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./watermill -run TestKills -kills 20
 	go -C integration test -v -count=1 -timeout 30m ./sqlite -run ThroughKills -kills 50
 	scripts/with-servers go -C integration test -v -count=1 -timeout 30m ./move -retention 1m
 

@@ -82,8 +82,8 @@ func (f *Fixture) TakeStoreDown() (bringUp func()) {
 // their fingerprint. With release, that process fails and frees the key. The key must be free at first.
 //
 // The adapters make their keys with [dedup.Key], from ("http", caller, method, path, idempotency key),
-// ("grpc", caller, full method, idempotency key), ("webhook", source, id)
-// and ("mq", consumer's name, source, message id).
+// ("grpc", caller, full method, idempotency key), ("webhook", source, id), ("mq", consumer's name, source, message id)
+// and ("watermill", name, handler's name, topic, message id).
 func (f *Fixture) Hold(key string) (release func()) {
 	f.t.Helper()
 	stored := record.PrefixOf(f.Guard.Settings().Namespace).Key(record.KindDo, key)

@@ -17,6 +17,8 @@ import (
 
 	"connectrpc.com/connect"
 	"github.com/IBM/sarama"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go/jetstream"
@@ -39,6 +41,7 @@ import (
 	"github.com/dedup/dedup/mq/deduprabbit"
 	"github.com/dedup/dedup/mq/dedupredis"
 	"github.com/dedup/dedup/mq/dedupsarama"
+	"github.com/dedup/dedup/mq/dedupwatermill"
 )
 
 var (
@@ -87,6 +90,9 @@ var (
 	onDelivery   func(context.Context, amqp.Delivery) error
 	onRecord     func(context.Context, *kgo.Record) error
 	onMessage    func(context.Context, *sarama.ConsumerMessage) error
+	router       *message.Router
+	poisonQueue  message.HandlerMiddleware
+	retry        middleware.Retry
 	saramaConfig *sarama.Config
 	onEntry      func(context.Context, goredis.XMessage) error
 )
