@@ -21,6 +21,7 @@ const partsHelp = `The middleware and the consumers make these keys:
 	--part webhook --part SOURCE --part EVENT-ID
 	--part grpc --part CALLER --part /package.Service/Method --part KEY
 	--part mq --part CONSUMER --part STREAM-QUEUE-OR-TOPIC --part MESSAGE-ID
+	--part watermill --part NAME --part HANDLER --part TOPIC --part MESSAGE-ID
 
 With Everyone, the caller is urn:dedup:everyone. The path has no query, and its escapes are decoded but for %2F and %25. If several endpoints get one webhook event, the first has the key above; another path adds itself as a part, and another host its path and name. The key has no quotes. Write --part=-x for a part that starts with a dash. A lock can be named only as a log prints it. Tokens, states and the inbox's marks cannot be named. A task has keys of its own, so inspect needs its name in --task.`
 
