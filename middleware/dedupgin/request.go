@@ -28,12 +28,28 @@ func onRequest(f func(*gin.Context) string) func(*http.Request) string {
 	}
 	return func(r *http.Request) string {
 		c := r.Context().Value(contextKey{}).(*gin.Context)
+		if outcome.IsProbe(r.Context()) {
+			return onCopy(c, r, f)
+		}
 		// A webhook's id may read the body, and only r has one that is still unread.
 		outer := c.Request
 		defer func() { c.Request = outer }()
 		c.Request = r
 		return f(c)
 	}
+}
+
+// onCopy calls f under ReportOnly. On c itself, a failed Bind would answer the client and abort the chain,
+// and PostForm would leave the handler an empty form if the body is over MaxBody.
+func onCopy(c *gin.Context, r *http.Request, f func(*gin.Context) string) string {
+	copied := c.Copy()
+	copied.Request = r
+	copied.Writer = muteWriter{c.Writer}
+	result := f(copied)
+	for key, value := range copied.Keys { // The handler may rely on what f has set.
+		c.Set(key, value)
+	}
+	return result
 }
 
 // restoreBody gives r the body that c.ShouldBindBodyWith has read in outer middleware. That is

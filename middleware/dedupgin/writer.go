@@ -145,3 +145,13 @@ func (w *watchedWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 }
 
 func (w *watchedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+// A muteWriter drops what is written to it.
+type muteWriter struct{ gin.ResponseWriter }
+
+func (w muteWriter) Header() http.Header                { return w.ResponseWriter.Header().Clone() }
+func (muteWriter) WriteHeader(int)                      {}
+func (muteWriter) WriteHeaderNow()                      {}
+func (muteWriter) Write(p []byte) (int, error)          { return len(p), nil }
+func (muteWriter) WriteString(text string) (int, error) { return len(text), nil }
+func (muteWriter) Flush()                               {}

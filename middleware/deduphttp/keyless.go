@@ -15,7 +15,7 @@ func (k *keyedRoute) unlessKeyless(protected, next http.Handler) http.Handler {
 			return
 		}
 		var id sentID
-		ahead := lookAhead(r, k.maxBody, func(probe *http.Request) { id = k.mode.idOf(probe) })
+		ahead := lookAhead(r.Context(), r, k.maxBody, func(probe *http.Request) { id = k.mode.idOf(probe) })
 		unread := ahead.restore(r)
 		defer removeUploads(unread, r)
 

@@ -2,6 +2,7 @@ package deduphttp
 
 import (
 	"bytes"
+	"context"
 	"io"
 	"net/http"
 
@@ -33,14 +34,14 @@ func contentOf(body io.ReadCloser) (content []byte, ok bool) {
 	return nil, false
 }
 
-// lookAhead gives look a copy of r. It reads only as much of the body as look asks for.
-func lookAhead(r *http.Request, limit int64, look func(*http.Request)) *lookahead {
+// lookAhead gives look a copy of r with the context ctx. It reads only as much of the body as look asks for.
+func lookAhead(ctx context.Context, r *http.Request, limit int64, look func(*http.Request)) *lookahead {
 	ahead := &lookahead{body: r.Body, limit: limit}
 	if content, ok := contentOf(r.Body); ok {
 		ahead.body = outcome.HeldBody(content)
 		ahead.isShared = true
 	}
-	probe := r.WithContext(r.Context())
+	probe := r.WithContext(ctx)
 	probe.Body = io.NopCloser(ahead)
 	cloneForms(probe)
 	look(probe)

@@ -80,14 +80,15 @@ func (rt *route) beginTrial(r *http.Request, mode rehearsable) (*trial, *http.Re
 // identifyRequest finds the id and the caller, and returns r with its body unread. Its error is why there will be no check.
 func (t *trial) identifyRequest(r *http.Request) (*http.Request, error) {
 	var idErr, callerErr error
-	ahead := lookAhead(r, t.maxBody, func(probe *http.Request) {
+	ctx := outcome.ForProbe(r.Context())
+	ahead := lookAhead(ctx, r, t.maxBody, func(probe *http.Request) {
 		idErr = t.survive(func() { t.id = t.mode.idOf(probe) })
 	})
 	r = ahead.restore(r)
 	if t.optionalKey && t.id.isMissing() && ahead.refusal() == nil {
 		return r, errKeyless
 	}
-	r = lookAhead(r, t.maxBody, func(probe *http.Request) {
+	r = lookAhead(ctx, r, t.maxBody, func(probe *http.Request) {
 		panicErr := t.survive(func() { t.req.caller, callerErr = t.identify(probe) })
 		callerErr = cmp.Or(panicErr, callerErr)
 	}).restore(r)

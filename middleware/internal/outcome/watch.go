@@ -44,3 +44,11 @@ func Watching(r *http.Request) (outcomes []*Outcome) {
 	}
 	return outcomes
 }
+
+type probeKey struct{}
+
+// ForProbe returns the context in which a mode that only watches calls the user's functions for the caller and the id.
+func ForProbe(ctx context.Context) context.Context { return context.WithValue(ctx, probeKey{}, true) }
+
+// IsProbe reports whether ctx is from [ForProbe]. An adapter must then keep the function from changing what the handler gets.
+func IsProbe(ctx context.Context) bool { return ctx.Value(probeKey{}) != nil }

@@ -1,0 +1,43 @@
+package frameworks
+
+import (
+	"net/http"
+	"testing"
+
+	"github.com/dedup/dedup/middleware/deduphttp"
+)
+
+func watchedWebhook(r reports, id func(call) string, options ...deduphttp.IdempotencyOption) mode {
+	return mode{kind: kindWebhook, id: id, options: append(options, r.option())}
+}
+
+// Gin remembers the form that it has parsed, also an empty one from a body that was over MaxBody.
+func TestTheHandlerGetsAFormThatWasTooLargeForTheIDsFunction(t *testing.T) {
+	onEach(t, all, func(t *testing.T, f framework) {
+		r := newReports()
+		id := func(c call) string { return c.FormValue("id") }
+		c := f.start(t, &app{
+			modes:  []mode{watchedWebhook(r, id, deduphttp.MaxBody(10))},
+			handle: func(c call) error { return c.JSON(http.StatusOK, id(c)) },
+		})
+		c.send(request{body: "id=7&note=over+the+limit", header: header{"Content-Type": typeForm}}).wantBody(t, `"7"`)
+		r.want(t, "body-too-large")
+	})
+}
+
+// Gin's Bind answers with a 400 and aborts the chain if it fails.
+func TestGinsFunctionCannotAnswerUnderReportOnly(t *testing.T) {
+	r := newReports()
+	id := func(c call) string {
+		var event struct{ ID string }
+		_ = ginOf(c).BindJSON(&event)
+		ginOf(c).Set("note", " and the note")
+		return event.ID
+	}
+	c := ginFramework.start(t, &app{
+		modes:  []mode{watchedWebhook(r, id)},
+		handle: func(c call) error { return c.JSON(http.StatusOK, c.Body()+ginOf(c).GetString("note")) },
+	})
+	c.send(request{body: "ping"}).want(t, http.StatusOK).wantBody(t, `"ping and the note"`)
+	r.want(t, "missing-key")
+}
