@@ -1,6 +1,8 @@
 package frameworks
 
 import (
+	"context"
+	"fmt"
 	"net/http"
 	"testing"
 
@@ -40,4 +42,25 @@ func TestGinsFunctionCannotAnswerUnderReportOnly(t *testing.T) {
 	})
 	c.send(request{body: "ping"}).want(t, http.StatusOK).wantBody(t, `"ping and the note"`)
 	r.want(t, "missing-key")
+}
+
+// An error handler may need the form to show it again, or the language that middleware has put into the context.
+func TestTheErrorHandlerGetsTheRequestAsTheHandlerLeftIt(t *testing.T) {
+	type languageKey struct{}
+	onEach(t, adapted, func(t *testing.T, f framework) {
+		c := f.start(t, &app{
+			modes: []mode{idempotency(newReports().option())},
+			handle: func(c call) error {
+				c.(interface{ SetContext(context.Context) }).SetContext(context.WithValue(c.Context(), languageKey{}, "fr"))
+				return fmt.Errorf("out of %s", c.FormValue("item"))
+			},
+			onError: func(c call) {
+				c.SetHeader("Saw", fmt.Sprint(c.FormValue("item"), " ", c.Context().Value(languageKey{})))
+			},
+		})
+		got := c.send(request{body: "item=tea", header: header{"Content-Type": typeForm}})
+		if saw := got.header.Get("Saw"); saw != "tea fr" {
+			t.Errorf("the error handler saw %q", saw)
+		}
+	})
 }

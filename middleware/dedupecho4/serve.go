@@ -30,12 +30,14 @@ func serve(c echo.Context, protect mode, next echo.HandlerFunc) error {
 	}
 	outerRequest := c.Request()
 	outerResponse := c.Response()
+	rest := &chain{c: c, next: next, outer: outerResponse}
 	defer func() {
-		c.SetRequest(outerRequest)
+		if !rest.isWatched {
+			c.SetRequest(outerRequest)
+		}
 		c.SetResponse(outerResponse)
 	}()
 
-	rest := &chain{c: c, next: next, outer: outerResponse}
 	protect(rest).ServeHTTP(&client{ResponseWriter: outerResponse}, requestOf(c))
 	return rest.err
 }
@@ -46,6 +48,8 @@ type chain struct {
 	next  echo.HandlerFunc
 	outer *echo.Response // outer middleware's
 	err   error          // what next has returned
+
+	isWatched bool // by ReportOnly, so the error handler must get the request as the handlers leave it
 }
 
 var (
@@ -72,6 +76,7 @@ func (ch *chain) ServeProtected(watched http.ResponseWriter, r *http.Request, o 
 
 // ServeWatched is for ReportOnly. The handlers write to outer middleware, as they do without a mode.
 func (ch *chain) ServeWatched(r *http.Request, o *outcome.Outcome) outcome.Response {
+	ch.isWatched = true
 	c := ch.c
 	response := ch.outer
 	response.Before(func() { o.CheckPanic(response.Status) })

@@ -30,7 +30,7 @@ func serve(c fiber.Ctx, protect mode) error {
 	out := newClient(c)
 	rest := &chain{c: c, client: out}
 	defer func() {
-		if !rest.isAbandoned() {
+		if !rest.isWatched && !rest.isAbandoned() {
 			c.SetContext(outerCtx)
 			out.storeHeader() // a Form hands out its next token also after a panic
 		}
@@ -48,6 +48,8 @@ type chain struct {
 	c      fiber.Ctx
 	client *client
 	err    error // what the handlers have returned, or why their stream has failed
+
+	isWatched bool // by ReportOnly, so the error handler must get the context as the handlers leave it
 }
 
 var (
@@ -69,6 +71,7 @@ func (ch *chain) ServeProtected(watched http.ResponseWriter, r *http.Request, o 
 
 // ServeWatched is for ReportOnly. A stream goes out as it does without a mode, so only a size that it has given counts.
 func (ch *chain) ServeWatched(r *http.Request, o *outcome.Outcome) outcome.Response {
+	ch.isWatched = true
 	c := ch.c
 	c.SetContext(r.Context()) // by which an inner mode knows of this one
 	defer func() {

@@ -30,7 +30,9 @@ func serve(c *gin.Context, protect mode) {
 	rest := &chain{c: c, client: out}
 	defer func() {
 		c.Writer = out.ResponseWriter
-		c.Request = outerRequest
+		if !rest.isWatched {
+			c.Request = outerRequest
+		}
 		// After a refusal, a replay or a recovered panic, Gin would run the remaining handlers unprotected.
 		if !rest.finished {
 			c.Abort()
@@ -52,8 +54,9 @@ type chain struct {
 	c      *gin.Context
 	client *client
 
-	finished bool           // the handlers have run and returned
-	failed   *handlerWriter // the handlers' writer, if they have reported an error in place of a response
+	isWatched bool           // by ReportOnly, so outer middleware must get the request as the handlers leave it
+	finished  bool           // the handlers have run and returned
+	failed    *handlerWriter // the handlers' writer, if they have reported an error in place of a response
 }
 
 var (
@@ -99,6 +102,7 @@ func (ch *chain) ServeProtected(watched http.ResponseWriter, r *http.Request, o 
 // ServeWatched is for ReportOnly. The handlers write to outer middleware, as they do without a mode.
 func (ch *chain) ServeWatched(r *http.Request, o *outcome.Outcome) outcome.Response {
 	c := ch.c
+	ch.isWatched = true
 	w := &watchedWriter{ResponseWriter: c.Writer, outcome: o}
 	c.Writer = w
 	c.Request = r
