@@ -3,9 +3,14 @@ package frameworks
 import (
 	"context"
 	"fmt"
+	"io"
 	"net/http"
+	"strings"
 	"testing"
 
+	"github.com/gofiber/fiber/v3"
+
+	"github.com/dedup/dedup/deduptest"
 	"github.com/dedup/dedup/middleware/deduphttp"
 )
 
@@ -63,4 +68,21 @@ func TestTheErrorHandlerGetsTheRequestAsTheHandlerLeftIt(t *testing.T) {
 			t.Errorf("the error handler saw %q", saw)
 		}
 	})
+}
+
+func TestFibersStreamOverTheBodyLimitReachesTheHandlerUnderReportOnly(t *testing.T) {
+	r := newReports()
+	a := &app{
+		guard: deduptest.New(t).Guard,
+		modes: []mode{idempotency(r.option(), deduphttp.KeyFrom(func(r *http.Request) string { return readAll(r.Body) }))},
+		handle: func(c call) error {
+			size, err := io.Copy(io.Discard, fiberOf(c).Request().BodyStream())
+			return c.JSON(http.StatusOK, fmt.Sprint(size, err))
+		},
+	}
+	c := newClient(t, listen(t, newFiber(a, fiber.Config{StreamRequestBody: true, BodyLimit: 16})))
+	for _, chunked := range []bool{true, false, true} {
+		c.send(request{body: strings.Repeat("x", 100_000), chunked: chunked}).wantBody(t, `"100000 \u003cnil\u003e"`)
+		r.want(t, "body-too-large")
+	}
 }

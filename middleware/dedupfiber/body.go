@@ -3,6 +3,7 @@ package dedupfiber
 import (
 	"bytes"
 	"io"
+	"math"
 	"net/http"
 	"net/url"
 
@@ -56,17 +57,22 @@ func bufferBody(c fiber.Ctx) ([]byte, error) {
 		return request.Body(), nil
 	}
 	// With StreamRequestBody the server enforces no limit, and Body would return an error as its text.
-	limit := int64(c.App().Config().BodyLimit)
+	limit := min(int64(c.App().Config().BodyLimit), math.MaxInt64-1)
 	if int64(request.Header.ContentLength()) > limit {
 		return nil, &http.MaxBytesError{Limit: limit}
 	}
-	body, err := io.ReadAll(http.MaxBytesReader(nil, io.NopCloser(request.BodyStream()), limit))
+	stream := request.BodyStream()
+	body, err := io.ReadAll(io.LimitReader(stream, limit+1))
+	// Under ReportOnly the handler runs also after a failure, and must read what it would have read without a mode.
 	if err != nil {
-		// Under ReportOnly the handler still runs, and must not take the rest of the stream for the whole.
 		broken, breaker := io.Pipe()
 		breaker.CloseWithError(err)
-		request.SetBodyStream(broken, -1)
+		request.SetBodyStream(io.MultiReader(bytes.NewReader(body), broken), -1)
 		return nil, err
+	}
+	if int64(len(body)) > limit {
+		request.SetBodyStream(io.MultiReader(bytes.NewReader(body), stream), -1)
+		return nil, &http.MaxBytesError{Limit: limit}
 	}
 	if len(body) == 0 && c.IsMultipart() {
 		return encodeParsedForm(c)
