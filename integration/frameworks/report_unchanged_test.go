@@ -5,12 +5,14 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"runtime"
 	"strings"
 	"testing"
 
 	"github.com/gofiber/fiber/v3"
 
 	"github.com/dedup/dedup/deduptest"
+	"github.com/dedup/dedup/middleware/dedupfiber"
 	"github.com/dedup/dedup/middleware/deduphttp"
 )
 
@@ -85,4 +87,29 @@ func TestFibersStreamOverTheBodyLimitReachesTheHandlerUnderReportOnly(t *testing
 		c.send(request{body: strings.Repeat("x", 100_000), chunked: chunked}).wantBody(t, `"100000 \u003cnil\u003e"`)
 		r.want(t, "body-too-large")
 	}
+}
+
+// The server parses an upload before any handler runs, and keeps a large one on disk.
+func TestFibersUploadOverMaxBodyIsNotCopiedUnderReportOnly(t *testing.T) {
+	const size = 4 << 20
+	allocated := func() uint64 {
+		var stats runtime.MemStats
+		runtime.ReadMemStats(&stats)
+		return stats.TotalAlloc
+	}
+	r := newReports()
+	router := fiber.New(fiber.Config{BodyLimit: 2 * size})
+	router.Post("/orders", func(c fiber.Ctx) error {
+		before := allocated()
+		must(t, c.Next())
+		return c.JSON(allocated()-before < size/2)
+	}, dedupfiber.Idempotency(deduptest.New(t).Guard, dedupfiber.Everyone, r.option()), func(c fiber.Ctx) error {
+		_, err := c.FormFile("scan")
+		return err
+	})
+	newClient(t, listen(t, router)).send(request{
+		header: header{"Content-Type": "multipart/form-data; boundary=b"},
+		body:   "--b\r\nContent-Disposition: form-data; name=scan; filename=a\r\n\r\n" + strings.Repeat("x", size) + "\r\n--b--\r\n",
+	}).wantBody(t, "true")
+	r.want(t, "body-too-large")
 }

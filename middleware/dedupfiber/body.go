@@ -16,6 +16,12 @@ import (
 // attachBody gives r the body as it was sent, and leaves it in c for the handler.
 func attachBody(c fiber.Ctx, r *http.Request) {
 	request := c.Request()
+	if size := sizeOfParsedFiles(c); size > 0 {
+		// The body is at least this long, which may be enough to tell that it is over MaxBody.
+		r.Body = &parsedUpload{request: request}
+		r.ContentLength = size
+		return
+	}
 	if !request.IsBodyStream() {
 		// If the server has parsed a multipart form, this encodes it again, at another length.
 		body := request.Body()
@@ -30,6 +36,46 @@ func attachBody(c fiber.Ctx, r *http.Request) {
 		r.ContentLength = max(int64(request.Header.ContentLength()), -1)
 	}
 }
+
+// sizeOfParsedFiles returns 0 unless the server has parsed the request as a multipart form.
+func sizeOfParsedFiles(c fiber.Ctx) (size int64) {
+	request := c.Request()
+	if !c.IsMultipart() || request.IsBodyStream() {
+		return 0
+	}
+	// These are the server's own conditions. For any other request, MultipartForm would begin to parse.
+	isParsed := !c.App().Config().DisablePreParseMultipartForm && request.Header.ContentLength() > 0 && len(request.Header.ContentEncoding()) == 0
+	if !isParsed {
+		return 0
+	}
+	form, err := request.MultipartForm()
+	if err != nil {
+		return 0
+	}
+	for _, files := range form.File {
+		for _, file := range files {
+			size += file.Size
+		}
+	}
+	return size
+}
+
+// A parsedUpload encodes the server's form again only when it is needed, since that reads all files into memory.
+type parsedUpload struct {
+	request *fasthttp.Request
+	encoded *outcome.Body // nil until it is needed
+}
+
+func (u *parsedUpload) body() *outcome.Body {
+	if u.encoded == nil {
+		u.encoded = outcome.HeldBody(u.request.Body())
+	}
+	return u.encoded
+}
+
+func (u *parsedUpload) Read(p []byte) (int, error)       { return u.body().Read(p) }
+func (u *parsedUpload) Whole() (content []byte, ok bool) { return u.body().Whole() }
+func (*parsedUpload) Close() error                       { return nil }
 
 // A streamedBody leaves the request's stream alone until it is read, since the request may need no protection.
 type streamedBody struct {

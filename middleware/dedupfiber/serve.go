@@ -28,7 +28,7 @@ func serve(c fiber.Ctx, protect mode) error {
 	}
 	outerCtx := c.Context()
 	out := newClient(c)
-	rest := &chain{c: c, client: out}
+	rest := &chain{c: c, client: out, cameAsStream: c.Request().IsBodyStream()}
 	defer func() {
 		if !rest.isWatched && !rest.isAbandoned() {
 			c.SetContext(outerCtx)
@@ -49,7 +49,8 @@ type chain struct {
 	client *client
 	err    error // what the handlers have returned, or why their stream has failed
 
-	isWatched bool // by ReportOnly, so the error handler must get the context as the handlers leave it
+	cameAsStream bool // the request's body, which a user's function or a handler may since have read into memory
+	isWatched    bool // by ReportOnly, so the error handler must get the context as the handlers leave it
 }
 
 var (
@@ -76,7 +77,7 @@ func (ch *chain) ServeWatched(r *http.Request, o *outcome.Outcome) outcome.Respo
 	c.SetContext(r.Context()) // by which an inner mode knows of this one
 	defer func() {
 		// With StreamRequestBody, the mode sees the body only now, and only if Fiber has read it into memory.
-		if !ch.isAbandoned() && !c.Request().IsBodyStream() {
+		if ch.cameAsStream && !ch.isAbandoned() && !c.Request().IsBodyStream() {
 			_, _ = io.Copy(io.Discard, r.Body) // the mode gets the error too
 		}
 	}()

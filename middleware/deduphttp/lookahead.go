@@ -24,11 +24,13 @@ type wholeBody interface {
 	Whole() (content []byte, ok bool)
 }
 
-func contentOf(body io.ReadCloser) (content []byte, ok bool) {
-	if body == nil || body == http.NoBody {
+// contentOf returns r's body if that is in memory. It does not ask for one that is declared to be over
+// the limit, which an adapter might have to load first.
+func contentOf(r *http.Request, limit int64) (content []byte, ok bool) {
+	if r.Body == nil || r.Body == http.NoBody {
 		return nil, true
 	}
-	if whole, can := body.(wholeBody); can {
+	if whole, can := r.Body.(wholeBody); can && r.ContentLength <= limit {
 		return whole.Whole()
 	}
 	return nil, false
@@ -37,7 +39,7 @@ func contentOf(body io.ReadCloser) (content []byte, ok bool) {
 // lookAhead gives look a copy of r with the context ctx. It reads only as much of the body as look asks for.
 func lookAhead(ctx context.Context, r *http.Request, limit int64, look func(*http.Request)) *lookahead {
 	ahead := &lookahead{body: r.Body, limit: limit}
-	if content, ok := contentOf(r.Body); ok {
+	if content, ok := contentOf(r, limit); ok {
 		ahead.body = outcome.HeldBody(content)
 		ahead.isShared = true
 	}

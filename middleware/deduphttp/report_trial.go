@@ -60,7 +60,7 @@ func (rt *route) beginTrial(r *http.Request, mode rehearsable) (*trial, *http.Re
 	unread, err := t.identifyRequest(r)
 	ctx := t.outcome.Watch(unread.Context(), unread)
 	watched := unread.WithContext(context.WithValue(ctx, trialKey{}, t))
-	content, isAtHand := contentOf(watched.Body)
+	content, isAtHand := contentOf(watched, rt.maxBody)
 	switch {
 	case err != nil:
 		t.decide(err)
