@@ -19,13 +19,27 @@ func (k *keyedRoute) unlessKeyless(protected, next http.Handler) http.Handler {
 		unread := ahead.restore(r)
 		defer removeUploads(unread, r)
 
-		// The key may stand in what could not be read. Such a request is left to the mode, which refuses it.
-		isTaken := ahead.isAtEnd() && k.mode.isBodyTaken(r, ahead.read)
-		if !id.isMissing() || ahead.refusal() != nil || isTaken {
+		if !k.isKeyless(r, id, ahead) {
 			protected.ServeHTTP(w, unread)
 			return
 		}
 		k.observe(r, dedup.Event{Outcome: dedup.OutcomeKeyless})
 		next.ServeHTTP(w, unread)
 	})
+}
+
+// isKeyless reports whether [OptionalKey] lets r pass. ahead is the look at r's body that has found id.
+func (k *keyedRoute) isKeyless(r *http.Request, id sentID, ahead *lookahead) bool {
+	if !k.optionalKey || !id.isMissing() {
+		return false
+	}
+	// The key may stand in what could not be read. Such a request is left to the mode, which refuses it.
+	switch {
+	case ahead.isOverLimit():
+		return false
+	case ahead.isAtEnd():
+		return !k.mode.isBodyTaken(r, ahead.read)
+	default:
+		return ahead.err == nil
+	}
 }

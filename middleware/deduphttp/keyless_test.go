@@ -79,3 +79,14 @@ func TestLookingForAKeyLeavesNoFieldsAndNoFiles(t *testing.T) {
 		t.Errorf("the files %v are left, %v", left, err)
 	}
 }
+
+func TestAClosedBodyIsNotTakenForOneWithoutAKey(t *testing.T) {
+	onSite(t, func(s *site) {
+		s.protect = deduphttp.Idempotency(s.g, user, deduphttp.OptionalKey(), deduphttp.KeyFrom(formField("id")))
+		r := post("/pay", "id=7")
+		r.ContentLength = -1
+		r.Body = io.NopCloser(iotest.ErrReader(http.ErrBodyReadAfterClose))
+		s.want(r, "400 ")
+		s.wantRuns(0)
+	})
+}

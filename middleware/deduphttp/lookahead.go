@@ -3,6 +3,7 @@ package deduphttp
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"net/http"
 
@@ -65,7 +66,7 @@ func (l *lookahead) Read(p []byte) (n int, err error) {
 func (l *lookahead) isOverLimit() bool { return int64(len(l.read)) > l.limit }
 
 // isAtEnd reports whether all of the body has been read.
-func (l *lookahead) isAtEnd() bool { return l.err != nil && refusalForRead(l.err) == nil }
+func (l *lookahead) isAtEnd() bool { return errors.Is(l.err, io.EOF) }
 
 // refusal is not nil if the function has met a body that is too large or broken.
 func (l *lookahead) refusal() error {
