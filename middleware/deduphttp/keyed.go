@@ -22,6 +22,7 @@ type keyedRoute struct {
 	retention       time.Duration
 	retryAfter      time.Duration // 0 for no such header
 	anyHost         bool
+	optionalKey     bool
 	keep            func(status int, header http.Header) bool // nil for the mode's rule by status
 
 	idempotencyOnly // a Webhook refuses these

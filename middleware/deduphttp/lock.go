@@ -165,6 +165,8 @@ func (l *lock) idOf(r *http.Request) sentID {
 	return sentID{text: text}
 }
 
+func (*lock) isKeyless(*http.Request, sentID, *lookahead) bool { return false }
+
 // prepare sets the request's key, without asking the store.
 func (l *lock) prepare(req *request, id sentID) error {
 	if l.keyFrom != nil && digest.IsBodyTaken(req.Request, req.body) {

@@ -52,6 +52,8 @@ const (
 type rehearsable interface {
 	// idOf calls the user's function, if the mode has one. That may read r's body.
 	idOf(r *http.Request) sentID
+	// isKeyless reports whether the mode lets r pass for its lack of a key.
+	isKeyless(r *http.Request, id sentID, ahead *lookahead) bool
 	// planCheck does all that needs the request, and does not ask the store. Its error is a refusal, or errReentry.
 	planCheck(req *request, id sentID) (plan, error)
 	// verdict decides what becomes of the key. status and header count only if the ending has a response.

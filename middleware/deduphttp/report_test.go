@@ -1,6 +1,7 @@
 package deduphttp_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -372,6 +373,51 @@ func TestReportOnlyGoesByWhatTheHandlerReads(t *testing.T) {
 				l.wantWould(tc.want)
 				if isLogged := strings.Contains(s.log.String(), "has read the body"); isLogged != (tc.want == "internal") {
 					s.Errorf("the log has %q", s.log.String())
+				}
+			})
+		})
+	}
+}
+
+func TestReportOnlyTellsOfABodyThatTheModeWouldNotGet(t *testing.T) {
+	takesBody := func(r *http.Request) string {
+		body, _ := io.ReadAll(r.Body)
+		return string(body)
+	}
+	putsBodyBack := func(r *http.Request) string {
+		body := takesBody(r)
+		r.Body = io.NopCloser(strings.NewReader(body))
+		return body
+	}
+	asSent := func() *http.Request { return keyed("k") }
+	taken := func() *http.Request {
+		r := keyed("k")
+		takesBody(r)
+		return r
+	}
+	for name, tc := range map[string]struct {
+		caller  deduphttp.Caller
+		request func() *http.Request
+		opts    []deduphttp.IdempotencyOption
+		want    string
+	}{
+		"a Caller that takes the body":    {takesBody, asSent, nil, "internal"},
+		"a Caller that puts it back":      {putsBodyBack, asSent, nil, "run"},
+		"a Caller that parses the form":   {formField("item"), asSent, nil, "run"},
+		"a Caller and a form too large":   {formField("item"), asSent, []deduphttp.IdempotencyOption{deduphttp.MaxBody(3)}, "body-too-large"},
+		"an optional key in a taken body": {user, taken, []deduphttp.IdempotencyOption{deduphttp.OptionalKey(), deduphttp.KeyFrom(formField("item"))}, "internal"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onSite(t, func(s *site) {
+				l := reporting(s)
+				s.protect = deduphttp.Idempotency(s.g, tc.caller, append(tc.opts, s.logger, l.option())...)
+				s.want(tc.request(), "201 $")
+				l.wantWould(tc.want)
+
+				s.protect = deduphttp.Idempotency(s.g, tc.caller, append(tc.opts, s.logger)...)
+				refusal := strings.TrimPrefix(s.send(tc.request()).Header.Get("Dedup-Refusal"), "urn:dedup:")
+				if cmp.Or(refusal, "run") != tc.want {
+					s.Errorf("the mode's refusal is %q", refusal)
 				}
 			})
 		})

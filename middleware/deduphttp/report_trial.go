@@ -79,20 +79,33 @@ func (rt *route) beginTrial(r *http.Request, mode rehearsable) (*trial, *http.Re
 
 // identifyRequest finds the id and the caller, and returns r with its body unread. Its error is why there will be no check.
 func (t *trial) identifyRequest(r *http.Request) (*http.Request, error) {
-	var idErr, callerErr error
-	ctx := outcome.ForProbe(r.Context())
-	ahead := lookAhead(ctx, r, t.maxBody, func(probe *http.Request) {
+	var idErr error
+	ahead := lookAhead(outcome.ForProbe(r.Context()), r, t.maxBody, func(probe *http.Request) {
 		idErr = t.survive(func() { t.id = t.mode.idOf(probe) })
 	})
 	r = ahead.restore(r)
-	if t.optionalKey && t.id.isMissing() && ahead.refusal() == nil {
+	if t.mode.isKeyless(r, t.id, ahead) {
 		return r, errKeyless
 	}
-	r = lookAhead(ctx, r, t.maxBody, func(probe *http.Request) {
-		panicErr := t.survive(func() { t.req.caller, callerErr = t.identify(probe) })
-		callerErr = cmp.Or(panicErr, callerErr)
-	}).restore(r)
+	r, callerErr := t.identifyCaller(r)
 	return r, cmp.Or(callerErr, ahead.refusal(), idErr)
+}
+
+// identifyCaller returns r with its body unread. A real mode does not put back what the Caller reads, and its error shows that.
+func (t *trial) identifyCaller(r *http.Request) (*http.Request, error) {
+	var panicErr, refusal error
+	var wouldLoseBody bool
+	ahead := lookAhead(outcome.ForProbe(r.Context()), r, t.maxBody, func(probe *http.Request) {
+		given := probe.Body
+		panicErr = t.survive(func() { t.req.caller, refusal = t.identify(probe) })
+		wouldLoseBody = probe.Body == given && digest.IsBodyTaken(probe, nil)
+	})
+	err := cmp.Or(panicErr, ahead.refusal(), refusal)
+	hasRead := len(ahead.read) > 0 && !ahead.isShared
+	if err == nil && hasRead && wouldLoseBody {
+		err = digest.ErrBodyTaken
+	}
+	return ahead.restore(r), err
 }
 
 // survive calls a function of the user's, and turns its panic into an error. A mode that only reports must not fail a request.

@@ -35,8 +35,7 @@ type route struct {
 	onRefusal func(http.ResponseWriter, *http.Request, *Problem)
 	logger    *slog.Logger
 
-	optionalKey bool      // only for a keyedRoute
-	reporter    *reporter // nil unless the route has ReportOnly
+	reporter *reporter // nil unless the route has ReportOnly
 }
 
 const defaultMaxBody = 1 << 20
