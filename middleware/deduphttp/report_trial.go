@@ -190,6 +190,9 @@ func (t *trial) end(r *http.Request, answer outcome.Response, panicked bool) {
 	t.outcome.CheckDeadline(r.Context())
 	facts := t.outcome.Facts()
 	report := Report{Method: t.req.Method, Path: t.req.path(), Pattern: r.Pattern, Status: answer.Status}
+	if report.Method == http.MethodConnect {
+		report.Pattern = t.req.Pattern // A ServeMux that redirects this method gives its path as the pattern.
+	}
 	if !panicked && !facts.Failed {
 		report.Status = cmp.Or(answer.Status, http.StatusOK) // net/http sends this if nothing is written
 	}
