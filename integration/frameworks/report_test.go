@@ -8,6 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gin-gonic/gin"
+
+	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/deduptest"
+	"github.com/dedup/dedup/middleware/dedupgin"
 	"github.com/dedup/dedup/middleware/deduphttp"
 )
 
@@ -121,3 +126,39 @@ func TestReportOnlyLetsAFiberStreamGoOutAsItIsWritten(t *testing.T) {
 type readerFunc func([]byte) (int, error)
 
 func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
+
+func TestReportOnlyTellsOfAResponseThatCouldNotBeReplayed(t *testing.T) {
+	wantNoResponse := func(t *testing.T, c *client, r reports) {
+		for _, would := range []string{"run", "no-response"} {
+			c.post()
+			r.want(t, would)
+		}
+	}
+	t.Run("too large", func(t *testing.T) {
+		onEach(t, all, func(t *testing.T, f framework) {
+			r := newReports()
+			large := func(c call) error { return c.JSON(http.StatusOK, strings.Repeat("x", dedup.MaxResult)) }
+			wantNoResponse(t, f.start(t, &app{modes: []mode{idempotency(r.option())}, handle: reading(large)}), r)
+		})
+	})
+	t.Run("hijacked", func(t *testing.T) {
+		// Echo does not tell of a Hijack, and to wrap its writer could change what outer middleware finds there.
+		onEach(t, []framework{chiFramework, ginFramework}, func(t *testing.T, f framework) {
+			r := newReports()
+			wantNoResponse(t, f.start(t, &app{modes: []mode{idempotency(r.option())}, handle: func(c call) error {
+				conn, _, err := http.NewResponseController(c.(interface{ Writer() http.ResponseWriter }).Writer()).Hijack()
+				if err != nil {
+					return err
+				}
+				defer conn.Close()
+				_, err = io.WriteString(conn, "HTTP/1.0 201 Created\r\n\r\n")
+				return err
+			}}), r)
+		})
+	})
+	t.Run("recovered inside", func(t *testing.T) {
+		r := newReports()
+		watch := dedupgin.Idempotency(deduptest.New(t).Guard, dedupgin.Everyone, r.option())
+		wantNoResponse(t, startGinChain(t, gin.New(), watch, gin.RecoveryWithWriter(nil), func(*gin.Context) { panic("bug") }), r)
+	})
+}
