@@ -15,8 +15,11 @@ import (
 // concurrently and in the background, unless 1,000 calls of it are running. Its context has the values of the request's.
 //
 // The mode copies the body as the handler reads it, and then checks the store in the background. So it cannot check a request
-// whose handler leaves the body unread, nor one that comes while 1,000 checks of this middleware are open. Within a process, checks
-// keep the order of their requests. Between processes, a quick retry can read "in-flight" where it would be replayed.
+// whose handler stops before the body's end, as a decoder may in a body of unknown length. Nor can it check one that comes
+// while 1,000 checks of this middleware are open. Within a process, checks keep the order of their requests.
+// Between processes, a quick retry can read "in-flight" where it would be replayed.
+//
+// Your functions for the caller and the key run before the handler. If one reads the body, the handler waits for that, up to [MaxBody].
 //
 // The checks store a fingerprint and a status, under keys of their own. So once ReportOnly is taken out, nothing from
 // before is replayed or refused, and a retry of such a request runs once more. The Guard's observers hear of no check.
