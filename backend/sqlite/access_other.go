@@ -2,14 +2,11 @@
 
 package sqlite
 
-import (
-	"io/fs"
-	"os"
-)
+import "io/fs"
 
 // On Windows a file has no mode, and inherits the access rights of its folder.
 
-func copyAccess(*os.File, fs.FileInfo) {}
+func makeLike(_, _ string) error { return nil }
 
 func isOpenToAll(fs.FileInfo) bool { return false }
 

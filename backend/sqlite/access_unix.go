@@ -3,6 +3,7 @@
 package sqlite
 
 import (
+	"errors"
 	"io/fs"
 	"os"
 	"syscall"
@@ -11,6 +12,47 @@ import (
 )
 
 const forOthers = 0o007
+
+// makeLike makes an empty file with the mode and the owner of model, unless there is a file already.
+//
+// The file gets them under another name. Otherwise it would lock out another user who starts
+// at the same moment, and would do so for good if this process were killed in between.
+func makeLike(model, path string) error {
+	if exists(path) {
+		return nil
+	}
+	info, err := os.Stat(model)
+	if err != nil {
+		return err
+	}
+	draft, err := os.CreateTemp(folderOf(path), ".dedup-*")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft.Name())
+	copyAccess(draft, info)
+	if err := draft.Close(); err != nil {
+		return err
+	}
+	// A rename could replace a file that another process has just made.
+	if err := os.Link(draft.Name(), path); err == nil || errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	return makeInPlace(path, info)
+}
+
+// makeInPlace is for a file system without hard links.
+func makeInPlace(path string, model fs.FileInfo) error {
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, privateFile)
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	copyAccess(file, model)
+	return file.Close()
+}
 
 // copyAccess gives file the owner, the group and the mode of model, as far as this user may.
 // Otherwise a look at the store by root would leave files that lock the service out.

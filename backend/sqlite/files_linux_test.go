@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"syscall"
@@ -53,6 +54,26 @@ func TestRootLeavesTheCompanionsToTheOwner(t *testing.T) {
 	for _, suffix := range suffixes {
 		if owner := statOf(t, path+suffix).Sys().(*syscall.Stat_t); owner.Uid != nobody || owner.Gid != nobody {
 			t.Errorf("%s belongs to %d:%d", path+suffix, owner.Uid, owner.Gid)
+		}
+	}
+}
+
+// Another user who starts at the same moment would fail on a companion whose owner or mode is not yet set.
+func TestTheCompanionsAppearWithTheirFinalMode(t *testing.T) {
+	path := newPath(t)
+	must(t, errors.Join(os.WriteFile(path, nil, privateFile), os.Chmod(path, 0o660)))
+	watcher, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
+	must(t, err)
+	defer unix.Close(watcher)
+	must(t, errOf(unix.InotifyAddWatch(watcher, filepath.Dir(path), unix.IN_ATTRIB)))
+
+	openAt(t, path)
+	wantModes(t, path, 0o660)
+	changes := make([]byte, 1<<16) // each ends in the name of its file
+	must(t, errOf(unix.Read(watcher, changes)))
+	for _, suffix := range []string{walSuffix, shmSuffix, journalSuffix} {
+		if bytes.Contains(changes, []byte(suffix+"\x00")) {
+			t.Errorf("the owner or the mode of %s was set after it had appeared", path+suffix)
 		}
 	}
 }

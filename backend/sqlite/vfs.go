@@ -1,10 +1,6 @@
 package sqlite
 
 import (
-	"errors"
-	"io/fs"
-	"os"
-
 	"github.com/ncruces/go-sqlite3"
 	"github.com/ncruces/go-sqlite3/vfs"
 )
@@ -46,21 +42,4 @@ func makeCompanions(database string) error {
 		return err
 	}
 	return makeLike(database, database+shmSuffix)
-}
-
-// makeLike makes an empty file with the mode and the owner of model, unless there is a file already.
-func makeLike(model, path string) error {
-	info, err := os.Stat(model)
-	if err != nil {
-		return err
-	}
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, privateFile)
-	if errors.Is(err, fs.ErrExist) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	copyAccess(file, info)
-	return file.Close()
 }
