@@ -40,7 +40,7 @@ func TestNoOtherUserCanReadTheFiles(t *testing.T) {
 		t.Errorf("the folder has the mode %v", mode)
 	}
 
-	for before, after := range map[fs.FileMode]fs.FileMode{0o644: 0o600, 0o666: 0o600, 0o660: 0o660} {
+	for before, after := range map[fs.FileMode]fs.FileMode{0o644: 0o600, 0o640: 0o640, 0o664: 0o660, 0o666: 0o660, 0o660: 0o660} {
 		path := newPath(t)
 		must(t, errors.Join(os.WriteFile(path, nil, before), os.Chmod(path, before)))
 		openAt(t, path)

@@ -22,6 +22,8 @@ import (
 const (
 	privateFile   = 0o600
 	privateFolder = 0o700
+	sharedFile    = 0o660
+	groupMayWrite = 0o020
 )
 
 // claimFile makes the file if it is missing, and otherwise checks that it is empty or a store's.
@@ -43,9 +45,17 @@ func claimFile(path string) (openFile, error) {
 	}
 	// Such a mode comes from a umask, as after touch or cp. One that opens the file only to a group is somebody's choice.
 	if isOpenToAll(info) {
-		_ = file.Chmod(privateFile) // only the owner can; Audit reports a file that stays open
+		_ = file.Chmod(closedMode(info.Mode())) // only the owner can; Audit reports a file that stays open
 	}
 	return openFile{path, info}, nil
+}
+
+// closedMode keeps the rights of a group that may write, since that is how users share a store.
+func closedMode(mode fs.FileMode) fs.FileMode {
+	if mode&groupMayWrite != 0 {
+		return sharedFile
+	}
+	return privateFile
 }
 
 // preparePlace makes the folder if it is missing, and refuses a place where the store would not be safe.
