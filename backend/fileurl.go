@@ -17,6 +17,7 @@ const (
 
 var (
 	misjoinedParam = regexp.MustCompile(`[&;]\w+=`)
+	variable       = regexp.MustCompile(`\$[\w{(]`)
 	driveLetter    = regexp.MustCompile(`^[A-Za-z]:[/\\]`)
 )
 
@@ -28,6 +29,9 @@ func parseFileURL(rest string) (*URL, error) {
 	}
 	if misjoinedParam.MatchString(escaped) {
 		return nil, badURL("the parameters must start with ?")
+	}
+	if variable.MatchString(escaped) { // as in a crontab's settings, which no shell reads
+		return nil, badURL("nothing expands a variable here; write its value, or %%24 for a $ in a name")
 	}
 	written, err := url.PathUnescape(escaped)
 	if err != nil {
@@ -57,8 +61,8 @@ func absolutePath(written string, onWindows bool) (string, error) {
 		return "", badURL("for a store in memory, write memory://")
 	case strings.HasSuffix(path, "/"):
 		return "", badURL("the path names a folder; add a file's name, as in %s", fileExample)
-	case strings.HasPrefix(path, "~") || strings.HasPrefix(path, "$"):
-		return "", badURL("nothing expands ~ or a variable here; write the absolute path, as in %s", fileExample)
+	case strings.HasPrefix(path, "~"):
+		return "", badURL("nothing expands ~ here; write the absolute path, as in %s", fileExample)
 	case onWindows && hasDrive:
 		return path, nil
 	case onWindows:

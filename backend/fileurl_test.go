@@ -25,6 +25,7 @@ func TestASQLiteURLKeepsItsPath(t *testing.T) {
 		`"sqlite:///My Files/a b.db"`:       "/My Files/a b.db",
 		"sqlite:///home/ann@corp/~old/d.db": "/home/ann@corp/~old/d.db",
 		"sqlite:///a/100%25%3F%23+.db":      "/a/100%?#+.db",
+		"sqlite:///%24a/%24b.db":            "/$a/$b.db",
 		"sqlite:///env=prod/R&D/a:b":        "/env=prod/R&D/a:b",
 		"sqlite:///link/../dedup.db":        "/link/../dedup.db",
 	} {
@@ -62,6 +63,8 @@ func TestABadSQLiteURLSaysWhatToWrite(t *testing.T) {
 		"sqlite://~/b.db":                  "nothing expands",
 		"sqlite:///~/b.db":                 "nothing expands",
 		"sqlite:///$HOME/b.db":             "nothing expands",
+		"sqlite:///home/$USER/b.db":        "nothing expands",
+		"sqlite:///data/b-${ENV}.db":       "%24",
 		"sqlite:///data/":                  "names a folder",
 		"sqlite://:memory:":                "memory://",
 		"sqlite:///:memory:":               "memory://",

@@ -4,7 +4,7 @@
 // a write blocks all others, until it goes on or dies. Records expire by the host's wall clock, so a step
 // forward ends leases early, and a step back keeps records longer.
 //
-// Importing the package registers this URL, in whose path %, ? and # must be percent-encoded:
+// Importing the package registers this URL, in whose path %, ?, # and $ must be percent-encoded:
 //
 //	sqlite:///var/lib/shop/dedup.db
 //	sqlite:///C:/shop/dedup.db
