@@ -25,14 +25,21 @@ const partsHelp = `The middleware and the consumers make these keys:
 
 With Everyone, the caller is urn:dedup:everyone. The path has no query, and its escapes are decoded but for %2F and %25. If several endpoints get one webhook event, the first has the key above; another path adds itself as a part, and another host its path and name. The key has no quotes. Write --part=-x for a part that starts with a dash. A lock can be named only as a log prints it. Tokens, states and the inbox's marks cannot be named. A task has keys of its own, so inspect needs its name in --task.`
 
-// open returns the key, and a Guard on the store that has it.
-func (k keyFlags) open(ctx context.Context, c *cli, opts ...dedup.Option) (g *dedup.Guard, key string, err error) {
-	key = k.Key
-	if (key == "") == (k.Parts == nil) {
-		return nil, "", fmt.Errorf("%w: give either --key or --part", dedup.ErrInvalid)
+func (k keyFlags) key() (string, error) {
+	if (k.Key == "") == (k.Parts == nil) {
+		return "", fmt.Errorf("%w: give either --key or --part", dedup.ErrInvalid)
 	}
 	if k.Parts != nil {
-		key = dedup.Key(k.Parts...)
+		return dedup.Key(k.Parts...), nil
+	}
+	return k.Key, nil
+}
+
+// open returns the key, and a Guard on the store that has it.
+func (k keyFlags) open(ctx context.Context, c *cli, opts ...dedup.Option) (g *dedup.Guard, key string, err error) {
+	key, err = k.key()
+	if err != nil {
+		return nil, "", err
 	}
 	g, err = c.openRecords(ctx, opts...)
 	return g, key, err

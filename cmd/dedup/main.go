@@ -139,11 +139,29 @@ func (c *cli) previousURL() (url string, isMoving bool) {
 
 // openRecords is open for a command that looks for what an application has stored.
 func (c *cli) openRecords(ctx context.Context, opts ...dedup.Option) (*dedup.Guard, error) {
+	if err := c.checkFileExists(); err != nil {
+		return nil, err
+	}
 	g, err := c.open(ctx, c.logger(), opts...)
 	if err == nil && c.isInMemory() {
 		c.logger().Warn("dedup: memory:// starts empty, and forgets all when this process ends")
 	}
 	return g, err
+}
+
+// checkFileExists keeps a search from making a SQLite store. With a mistyped path every key
+// would look absent, and a file that root had made would lock the application out.
+func (c *cli) checkFileExists() error {
+	u, err := backend.ParseURL(c.URL)
+	_, isMoving := c.previousURL()
+	isOneFile := err == nil && u.Scheme == "sqlite" && !isMoving
+	if !isOneFile {
+		return nil
+	}
+	if _, err := os.Stat(u.Path); errors.Is(err, os.ErrNotExist) {
+		return fmt.Errorf("%w: %s does not exist, so the path is wrong or nothing has used this store yet", dedup.ErrInvalid, u.Path)
+	}
+	return nil
 }
 
 func (c *cli) open(ctx context.Context, log *slog.Logger, opts ...dedup.Option) (*dedup.Guard, error) {

@@ -61,9 +61,13 @@ func (r *runCommand) once(ctx context.Context, c *cli) (status string, err error
 	if c.isInMemory() {
 		return statusNotRun, fmt.Errorf("%w: memory:// forgets all when this process ends, so the command would run every time; name a store that the hosts share", dedup.ErrInvalid)
 	}
+	key, err := r.key()
+	if err != nil {
+		return statusNotRun, err
+	}
 	var p process
 	defer p.close() // only after the record: until then, the command's children must not outlive dedup
-	g, key, err := r.open(ctx, c)
+	g, err := c.open(ctx, c.logger())
 	if err != nil {
 		return statusNotRun, err
 	}

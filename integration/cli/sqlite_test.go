@@ -21,6 +21,23 @@ func TestCheckOnSQLite(t *testing.T) {
 	}
 }
 
+// A mistyped path would make every key look absent, and a store made by root would lock the service out.
+func TestALookAtSQLiteMakesNoStore(t *testing.T) {
+	t.Parallel()
+	folder := t.TempDir() + "/typo"
+	url := storetest.SQLiteAt(folder + "/dedup.db")
+	for _, args := range [][]string{{"inspect", "--key=k"}, {"forget", "--key=k"}, {"list"}, {"cancel", "--task=t", "--key=k"}} {
+		cmdtest.Start(t, url, args...).Want(64, "", "dedup.db does not exist")
+	}
+	if _, err := os.Stat(folder); err == nil {
+		t.Error("the folder was made")
+	}
+	// At the start of a move, the records are all in the previous store.
+	previous := storetest.SQLiteURL(t)
+	cmdtest.StartScript(t, previous+"?timeout=1m", "k", "true").Want(0, "", "")
+	cmdtest.Start(t, url+"?timeout=1m&previous="+previous, "inspect", "--key=k").Want(0, "done\n", "")
+}
+
 func TestRunNeedsNoServer(t *testing.T) {
 	t.Parallel()
 	newURL := func(t *testing.T) string { return storetest.SQLiteAt(t.TempDir()+"/new/dedup.db") + "?timeout=1m" }
