@@ -64,6 +64,23 @@ func TestAnIdleStorePurgesOnlyWhatHasExpired(t *testing.T) {
 	})
 }
 
+// Otherwise a replay would fail on a full disk.
+func TestABatchThatChangesNothingPurgesNothing(t *testing.T) {
+	t.Parallel()
+	var clock testClock
+	path := newPath(t)
+	s := openWith(t, path, clock.now)
+	s.endPurge()
+	must(t, errOf(s.Create(t.Context(), "live", mine, time.Hour)))
+	must(t, errOf(s.Create(t.Context(), "expired", mine, time.Second)))
+	clock.step(time.Minute)
+	must(t, errOf(s.Create(t.Context(), "live", theirs, time.Hour)))
+	wantValue(t, s, "live", mine)
+	if rows := dump(t, outsider(t, path, ""), "SELECT count(*) FROM dedup_records"); rows != "2" {
+		t.Errorf("%s rows are left", rows)
+	}
+}
+
 func TestAPurgeOfLargeValuesIsShort(t *testing.T) {
 	t.Parallel()
 	var clock testClock
