@@ -119,6 +119,7 @@ func TestOnAFullDisk(t *testing.T) {
 	if disk == "" {
 		return
 	}
+	must(t, openAt(t, disk+"/closed.db").Close())
 	s := openAt(t, disk+"/dedup.db")
 	if findings, err := s.Audit(ctx); err != nil || !strings.Contains(fmt.Sprint(findings), "is on tmpfs") {
 		t.Errorf("Audit = %v, %v", findings, err)
@@ -126,8 +127,10 @@ func TestOnAFullDisk(t *testing.T) {
 	if err := os.WriteFile(disk+"/ballast", make([]byte, 2<<20), 0o600); !errors.Is(err, syscall.ENOSPC) {
 		t.Fatal(err)
 	}
-	if _, err := open(ctx, disk+"/second.db", time.Now); !errors.Is(err, backend.ErrFull) {
-		t.Errorf("a new store got %v", err)
+	for _, name := range []string{"new.db", "closed.db"} {
+		if _, err := open(ctx, disk+"/"+name, time.Now); !errors.Is(err, backend.ErrFull) {
+			t.Errorf("%s got %v", name, err)
+		}
 	}
 	must(t, os.Truncate(disk+"/ballast", 1<<20))
 

@@ -160,6 +160,8 @@ func blamePath(path string, err error) error {
 		return badPath("no file can have this path: %w", err)
 	case errors.Is(err, sqlite3.CORRUPT), errors.Is(err, sqlite3.NOTADB):
 		return badPath("%s is damaged: %w", path, err)
+	case errors.Is(err, sqlite3.IOERR_SHMSIZE): // the driver drops the system's error
+		return fmt.Errorf("sqlite: opening %s: %w: the disk has no room for the -shm file: %w", path, backend.ErrFull, err)
 	}
 	return fmt.Errorf("sqlite: opening %s: %w", path, explain(err))
 }
