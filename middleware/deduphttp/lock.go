@@ -18,6 +18,7 @@ import (
 // Lock refuses a request with a 409 if the same caller has just sent the same one,
 // to the same method and path. By default, requests are the same if their query and
 // body are. The prefix names the lock, and keeps it apart from others on that path.
+// With [LockKey], the method and the path do not count.
 //
 // The lock holds for the [Window], and for as long as the handler runs. It is
 // released if the handler panics or answers 400 or above, so that a corrected
@@ -67,7 +68,8 @@ func Fields(names ...string) LockOption {
 // as the handler does, and return the value in one spelling, such as a phone number without its spaces.
 // key may read the body. It returns "" for a request that has no valid value, which then gets a 400.
 //
-// The lock is still scoped by caller, method and path. To add LockKey to a route, or to change it, frees the locks that are held.
+// The lock is scoped by the caller and the prefix, and not by the method or the path. So routes with LockKey
+// share their locks if they have the same prefix. To add LockKey to a route, or to change it, frees the locks that are held.
 func LockKey(key func(*http.Request) string) LockOption {
 	require(key != nil, "the function of LockKey is nil")
 	return lockOption(func(l *lock) { l.keyFrom = key })
@@ -199,11 +201,12 @@ func (l *lock) keyOf(req *request, own string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	parts := []string{l.prefix, hex.EncodeToString(d.Sum)}
-	if own != "" {
-		parts = append(parts, hashOfName(own))
+	sum := hex.EncodeToString(d.Sum)
+	if own == "" {
+		return req.key("http-lock", l.prefix, sum)
 	}
-	return req.key("http-lock", parts...)
+	// A client chooses the path, as in /{lang}/sms, and must not get a new lock by that.
+	return limitedKey("http-lock-key", req.caller, l.prefix, sum, hashOfName(own))
 }
 
 func (l *lock) planCheck(req *request, id sentID) (plan, error) {

@@ -128,6 +128,9 @@ func TestLockKeyMakesOtherSpellingsTheSame(t *testing.T) {
 		s.want(post("/sms", "phone=13800138000"), "200 phone=13800138000$")
 		s.want(post("/sms", "phone=138+0013+8000&at=noon"), "409 duplicate")
 		s.want(post("/sms?phone=1", "phone=138-0013-8000"), "409 duplicate")
+		elsewhere := post("/zh/sms", "phone=13800138000")
+		elsewhere.Method = http.MethodPut
+		s.want(elsewhere, "409 duplicate")
 		s.want(post("/sms", "phone=13800138001"), "200")
 		s.want(post("/sms", "phone=13800138000", "User", "bob"), "200")
 		s.want(post("/sms", "phone="+strings.Repeat("1", 2*dedup.MaxKey)), "200")
@@ -138,7 +141,7 @@ func TestLockKeyMakesOtherSpellingsTheSame(t *testing.T) {
 		s.want(taken, "500 internal")
 
 		// The key is part of the stored format.
-		_, err := s.g.Acquire(s.Context(), dedup.Key("http-lock", "ann", "POST", "/sms", "sms", "", "a6942f9771d67f34034d2f1926988ed3"))
+		_, err := s.g.Acquire(s.Context(), dedup.Key("http-lock-key", "ann", "sms", "", "a6942f9771d67f34034d2f1926988ed3"))
 		if !errors.Is(err, dedup.ErrDuplicate) {
 			s.Errorf("the lock has another key: %v", err)
 		}

@@ -202,7 +202,12 @@ var segmentEscaper = strings.NewReplacer("%", "%25", "/", "%2F")
 
 // key returns a key that is scoped by the request's caller, method and path. It is part of the stored format.
 func (req *request) key(mode string, parts ...string) (string, error) {
-	key := dedup.Key(append([]string{mode, req.caller, req.Method, req.path()}, parts...)...)
+	return limitedKey(append([]string{mode, req.caller, req.Method, req.path()}, parts...)...)
+}
+
+// limitedKey is [dedup.Key], with a refusal for a key that the Guard would not take.
+func limitedKey(parts ...string) (string, error) {
+	key := dedup.Key(parts...)
 	if len(key) > dedup.MaxKey {
 		return "", problemf(ProblemPathTooLong, "The path and the caller's name are over the limit of %d bytes.", dedup.MaxKey)
 	}
