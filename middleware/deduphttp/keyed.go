@@ -2,6 +2,7 @@ package deduphttp
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"net/http"
 	"strconv"
@@ -98,7 +99,8 @@ func (k *keyedRoute) runOnce(w http.ResponseWriter, req *request, next http.Hand
 	return decodeResponse(result.Value)
 }
 
-// checkOnce is what runOnce does with the store, under [ReportOnly]. Of a response it stores only the status.
+// checkOnce is what runOnce does with the store, under [ReportOnly]. Of a response it stores only the status,
+// and not in the form of a response: a tool would show that as the outcome of a request whose duplicates have all run.
 func (k *keyedRoute) checkOnce(ctx context.Context, c *check, key string, opts ...dedup.CallOption) error {
 	work := func(ctx context.Context) ([]byte, error) {
 		end := c.holdUntilEnd(ctx)
@@ -108,7 +110,7 @@ func (k *keyedRoute) checkOnce(ctx context.Context, c *check, key string, opts .
 		case end.verdict == outcome.Unknown || !end.canBeReplayed:
 			return nil, nil
 		default:
-			return (&response{status: end.status}).encode(), nil
+			return binary.BigEndian.AppendUint16(nil, uint16(end.status)), nil
 		}
 	}
 	key = c.useKey(call.KindDo, key)

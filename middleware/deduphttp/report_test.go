@@ -239,10 +239,18 @@ func TestReportOnlyStoresAStatusAndNothingElseOfTheResponse(t *testing.T) {
 			http.Error(w, "secret", http.StatusPaymentRequired)
 		})
 		s.send(keyed("k"))
-		stored, err := s.store.Get(s.Context(), l.take()[0].StoredKey)
+		key := l.take()[0].StoredKey
+		stored, err := s.store.Get(s.Context(), key)
 		must(s, err)
-		if !strings.HasSuffix(string(stored), "\x01\x01\x92\n") || strings.Contains(string(stored), "secret") {
+		if !strings.HasSuffix(string(stored), "\x01\x92") || strings.Contains(string(stored), "secret") {
 			s.Errorf("stored %q", stored)
+		}
+
+		// Every duplicate has run too, so a tool must not show this status as the request's outcome.
+		progress, err := s.g.PeekStored(s.Context(), key)
+		must(s, err)
+		if status, ok := deduphttp.StatusOf(progress.Value); ok {
+			s.Errorf("the record reads as a response with the status %d", status)
 		}
 	})
 }
