@@ -10,6 +10,7 @@ import (
 	"github.com/IBM/sarama"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
@@ -151,15 +152,12 @@ func TestAMessageOverTheFetchLimitIsNotSkipped(t *testing.T) {
 	l.Ran.Await(t, large, "small")
 }
 
-func TestARefusedCommitIsLoggedOnceAndSentAgain(t *testing.T) {
-	b, cluster := startFake(t)
-	l := newTopic(t, b, 1)
-	l.Produce(0, "a")
-	l.SetCommit(0, -1, 0)
-	var refusals atomic.Int64
+// refuseCommits asks refuses about each commit of partition 0, which it counts from 1.
+func (l *topic) refuseCommits(cluster *kfake.Cluster, refuses func(count int64) bool) {
+	var commits atomic.Int64
 	cluster.ControlKey(int16(kmsg.OffsetCommit), func(request kmsg.Request) (kmsg.Response, error, bool) {
 		cluster.KeepControl()
-		if refusals.Add(1) > 3 {
+		if !refuses(commits.Add(1)) {
 			return nil, nil, false
 		}
 		response := request.ResponseKind().(*kmsg.OffsetCommitResponse)
@@ -167,6 +165,47 @@ func TestARefusedCommitIsLoggedOnceAndSentAgain(t *testing.T) {
 		response.Topics = []kmsg.OffsetCommitResponseTopic{{Topic: l.ID, Partitions: refused}}
 		return response, nil, true
 	})
+}
+
+// A message that ran without that commit, and failed, would be skipped after a restart or a rebalance.
+func TestNoHandlerRunsBeforeItsPartitionsStartIsCommitted(t *testing.T) {
+	for name, prepare := range map[string]func(*topic){
+		"no commit":               (*topic).fromNewest,
+		"a commit beyond the end": func(l *topic) { l.SetCommit(0, -1, 1000) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			b, cluster := startFake(t)
+			l := newTopic(t, b, 1)
+			prepare(l)
+			var commits atomic.Int64
+			var mended atomic.Bool
+			l.refuseCommits(cluster, func(count int64) bool {
+				commits.Store(count)
+				return !mended.Load()
+			})
+			l.consume(func(m message) error {
+				if !mended.Load() {
+					t.Errorf("the handler got %q", m.Value)
+				}
+				return nil
+			})
+			l.Await("a commit", func() bool { return commits.Load() > 0 })
+			l.Produce(0, "early")
+			l.Await("more commits", func() bool { return commits.Load() > 5 })
+			mended.Store(true)
+			l.AwaitCommit(0, 1)
+			l.Produce(0, "late")
+			l.AwaitCommit(0, 2)
+		})
+	}
+}
+
+func TestARefusedCommitIsLoggedOnceAndSentAgain(t *testing.T) {
+	b, cluster := startFake(t)
+	l := newTopic(t, b, 1)
+	l.Produce(0, "a")
+	l.SetCommit(0, -1, 0)
+	l.refuseCommits(cluster, func(count int64) bool { return count <= 3 })
 	l.consume(nil)
 	l.AwaitCommit(0, 1)
 	if lines := l.Logged.Count(sarama.ErrGroupAuthorizationFailed.Error()); lines != 1 {

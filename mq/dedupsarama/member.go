@@ -15,7 +15,7 @@ import (
 )
 
 // A call of Consume has one member, which has a session each time it joins the group, which has a claim for
-// each of its partitions. Read member.go, session.go and claim.go in that order.
+// each of its partitions. Read member.go, session.go, start.go and claim.go in that order.
 
 const (
 	// leaveTimeout is how long a shutdown waits for a silent broker. No context can end a request of sarama's.
