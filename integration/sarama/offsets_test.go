@@ -58,6 +58,23 @@ func TestANewPartitionIsReadFromItsStart(t *testing.T) {
 	l.Ran.Await(t, "first")
 }
 
+// The comment of Group states this limit.
+func TestWhatOffsetNewestSkipsIsLogged(t *testing.T) {
+	l := newTopic(t, start(t), 1)
+	l.fromNewest()
+	stop := l.consume(nil)
+	l.AwaitCommit(0, 0)
+	stop()
+	must(t, errOf(l.Admin.CreatePartitions(t.Context(), 1, l.ID)))
+	l.Client.PurgeTopicsFromClient(l.ID)
+	l.Produce(1, "sent while no consumer ran")
+	l.consume(nil)
+	l.AwaitCommit(1, 1)
+	if l.Logged.Count("OffsetNewest skips") != 1 || l.Logged.Count("partition=1 oldest=0 end=1") != 1 {
+		t.Error("the log does not name partition 1, and only that")
+	}
+}
+
 func TestACommitBeyondTheEndOfTheLogGoesBack(t *testing.T) {
 	for _, kept := range []int{0, 3} {
 		t.Run(fmt.Sprint(kept, " messages"), func(t *testing.T) {

@@ -43,8 +43,11 @@ type Group struct {
 	// Whatever it says, only committed messages are read, none is skipped for its size, offsets are committed
 	// every Consumer.Offsets.AutoCommit.Interval, errors go to Config.Logger, and ChannelBufferSize is 16.
 	//
-	// [sarama.OffsetNewest] applies only to a partition that has no commit, and was there when the consumer began.
-	// A later one is read from its oldest message. So is one whose commit lies outside its log,
+	// [sarama.OffsetNewest], which is sarama's default, skips the messages of a partition that has no commit and was there
+	// when Consume began, and logs that. This includes a partition that was added while no consumer ran,
+	// so set [sarama.OffsetOldest] once the group has started.
+	//
+	// A partition that is added later is read from its oldest message. So is one whose commit lies outside its log,
 	// unless Consumer.Group.ResetInvalidOffsets is off.
 	Sarama *sarama.Config
 }

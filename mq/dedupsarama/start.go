@@ -98,6 +98,10 @@ func (s *session) startOf(name string, partition int32, commit int64) (int64, er
 	wish := s.group.Sarama.Consumer
 	switch {
 	case commit < 0 && wish.Offsets.Initial == sarama.OffsetNewest && s.isOriginal(name, partition):
+		if end > oldest {
+			s.warnings.log("dedup: a Kafka partition has no commit, so OffsetNewest skips the messages that it has",
+				"source", name, "partition", partition, "oldest", oldest, "end", end)
+		}
 		return end, nil
 	case commit < 0:
 		return oldest, nil
