@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/dedup/dedup"
+	_ "github.com/dedup/dedup/backend/memory"
 	"github.com/dedup/dedup/middleware/dedupgrpc"
 )
 
