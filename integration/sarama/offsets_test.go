@@ -217,6 +217,23 @@ func TestNoHandlerRunsBeforeItsPartitionsStartIsCommitted(t *testing.T) {
 	}
 }
 
+func TestAPartitionWhoseLogDidNotAnswerAtFirstStillGetsItsStartCommitted(t *testing.T) {
+	const unanswered = "cannot compare the group's commit"
+	b, cluster := startFake(t)
+	l := newTopic(t, b, 1)
+	l.fromNewest()
+	cluster.ControlKey(int16(kmsg.ListOffsets), func(kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.KeepControl()
+		if l.Logged.Count(unanswered) > 0 {
+			return nil, nil, false
+		}
+		return nil, errStuck, true // which closes the connection
+	})
+	l.consume(nil)
+	l.AwaitLog(unanswered)
+	l.AwaitCommit(0, 0)
+}
+
 func TestARefusedCommitIsLoggedOnceAndSentAgain(t *testing.T) {
 	b, cluster := startFake(t)
 	l := newTopic(t, b, 1)

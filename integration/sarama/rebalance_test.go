@@ -144,6 +144,24 @@ func TestARebalanceCommitsWhatIsDone(t *testing.T) {
 	})
 }
 
+func TestAShutdownCommitsTheHandlerThatItWaitsFor(t *testing.T) {
+	inEachProtocol(t, 1, func(l *topic, join func(func(message) error) func()) {
+		l.group.Sarama.Consumer.Offsets.AutoCommit.Interval = time.Hour
+		l.Produce(0, "running")
+		var began atomic.Bool
+		opened, open := l.newGate()
+		stop := join(func(message) error {
+			began.Store(true)
+			<-opened
+			return nil
+		})
+		l.Await("the handler", began.Load)
+		time.AfterFunc(time.Second, open) // by then a member that did not wait has left
+		stop()
+		must(l, l.CommitIs(0, 1))
+	})
+}
+
 func TestOrderThroughRebalances(t *testing.T) {
 	const partitions, count = 3, 150
 	inEachProtocol(t, partitions, func(l *topic, join func(func(message) error) func()) {

@@ -1,8 +1,11 @@
 package dedupsarama_test
 
 import (
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/dedup/dedup/integration/brokertest"
 	"github.com/dedup/dedup/integration/brokertest/kafkatest"
@@ -43,6 +46,27 @@ func TestALateCommitStaysOffTheNewTopic(t *testing.T) {
 	l.AwaitLog("topic was deleted")
 	l.consume(nil)
 	l.Ran.Await(t, ids...)
+}
+
+func TestNothingIsCommittedWhileTheTopicsIDIsUnknown(t *testing.T) {
+	b, cluster := startFake(t)
+	l := newTopic(t, b, 1)
+	l.group.Sarama.Consumer.Offsets.AutoCommit.Interval = time.Hour // so the commit is that of the shutdown
+	l.Produce(0, "a")
+	stop := l.consume(nil)
+	l.Ran.Await(t, "a")
+	var mended atomic.Bool
+	cluster.ControlKey(int16(kmsg.Metadata), func(kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.KeepControl()
+		if mended.Load() {
+			return nil, nil, false
+		}
+		return nil, errStuck, true // which closes the connection
+	})
+	stop()
+	mended.Store(true)
+	l.AwaitLog("offsets were not committed")
+	must(t, l.CommitIs(0, 0))
 }
 
 func TestAMissingTopicStopsNoOtherAndIsReadOnceItIsThere(t *testing.T) {
