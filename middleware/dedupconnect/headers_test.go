@@ -65,6 +65,18 @@ func TestAReplayHasTheHandlersMetadataWhereTheFirstCallHadIt(t *testing.T) {
 	}
 }
 
+// The client of dedupgrpc looks only there, and would retry a replayed Unavailable without it.
+func TestInGRPCAReplayedErrorIsAlsoMarkedInTheTrailer(t *testing.T) {
+	s := newShop(t)
+	s.clientOptions = []connect.ClientOption{connect.WithGRPC()}
+	s.work = func(context.Context, *response) error { return failure(connect.CodeUnavailable) }
+	s.start(dedupconnect.FinalCodes(connect.CodeUnavailable))
+	s.want(s.call(keyed("k")), "unavailable")
+	ctx, info := connect.NewClientContext(s.Context())
+	s.want(inWords(s.client(place).CallUnary(ctx, keyed("k"))), "unavailable again")
+	s.want(info.ResponseTrailer().Get("Idempotent-Replayed"), "true")
+}
+
 func TestEveryoneGetsNoCookies(t *testing.T) {
 	for _, code := range []connect.Code{0, connect.CodeNotFound} {
 		onEachWire(t, func(s *shop) {
@@ -95,7 +107,9 @@ func TestAHandlerCannotSpeakForTheInterceptor(t *testing.T) {
 			})
 			s.start(dedupconnect.FinalCodes(connect.CodeNotFound))
 			if code == 0 {
-				s.want(s.call(keyed("k")), want)
+				resp, err := s.client(place).CallUnary(s.Context(), keyed("k"))
+				must(s, err)
+				s.want(inWords(resp, nil)+" "+own(resp.Header())+" "+own(resp.Trailer()), want+" map[] map[]")
 				return
 			}
 			err := s.errorOf(keyed("k"))

@@ -138,3 +138,16 @@ func TestWrongOptionsForFinalAndResumable(t *testing.T) {
 		}
 	}
 }
+
+func TestAFinalCodeIsStoredUnderItsNameInGRPC(t *testing.T) {
+	guard := storetest.Open(t, "memory://")
+	for code := codes.Canceled; code <= codes.Unauthenticated; code++ {
+		once := dedupgrpc.UnaryServerInterceptor(guard, dedupgrpc.Everyone, dedupgrpc.FinalCodes(code))
+		ctx := metadata.NewIncomingContext(t.Context(), metadata.Pairs("idempotency-key", code.String()))
+		fail := func(context.Context, any) (any, error) { return nil, status.Error(code, "no") }
+		_, err := once(ctx, &pb.Empty{}, &grpc.UnaryServerInfo{FullMethod: "/shop.Orders/Place"}, fail)
+		if final, ok := dedup.AsFinal(err); !ok || final.Code != code.String() {
+			t.Errorf("%v became %+v", code, final)
+		}
+	}
+}
