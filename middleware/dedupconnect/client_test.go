@@ -78,6 +78,16 @@ func TestTheClientWaitsForACallInFlight(t *testing.T) {
 	})
 }
 
+func TestTheClientGetsTheResponseOfACallThatATimeoutHandlerGaveUp(t *testing.T) {
+	onEachWire(t, func(s *shop) {
+		_, release := s.hold()
+		s.retrying(func(error) { release() })
+		once := dedupconnect.NewInterceptor(s.guard, user, dedupconnect.RetryAfter(time.Millisecond))
+		s.listen(http.TimeoutHandler(connect.NewUnaryHandler(place, s.handle, connect.WithInterceptors(once)), 200*time.Millisecond, ""))
+		s.want(strings.TrimSuffix(s.call(order()), " again"), "run 1")
+	})
+}
+
 func TestWhichAnswersOfAProxyTheClientRetries(t *testing.T) {
 	for status, want := range map[int]string{http.StatusBadGateway: "run 1", http.StatusNotFound: "unimplemented", http.StatusConflict: "unknown"} {
 		onEachWire(t, func(s *shop) {

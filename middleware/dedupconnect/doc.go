@@ -14,7 +14,7 @@
 //   - A replay has the headers and trailers that the handler set on its [connect.Response], in its [connect.CallInfo] or
 //     in the Meta of a final error. Those of outer interceptors are not stored.
 //   - In a replay, an outer interceptor gets a [connect.AnyResponse] that is no *connect.Response[T]. Its Any is the generated message.
-//   - An outer interceptor must wait for this one to return, since the CallInfo is not safe for concurrent use.
+//   - An outer interceptor must wait for this one to return, since the CallInfo is not safe for concurrent use. See [NewInterceptor] for timeouts.
 //   - A value whose name ends in "-Bin" must be base64, as [connect.EncodeBinaryHeader] makes it. A replay encodes any other.
 //   - Where dedupgrpc has the trailers "dedup-ran" and "grpc-retry-pushback-ms", the Connect protocol has headers.
 //     A client finds them in the error's Meta with every protocol.

@@ -27,10 +27,14 @@ func Everyone(context.Context) string { return rpc.Everyone }
 // send the call again. If it is [dedup.Final] or has one of the [FinalCodes], every call gets its code, message and details.
 // The code is FailedPrecondition for one that is no [connect.Error]. If the handler panics, or fails after the Guard
 // has cancelled it, the key stays taken, and a retry gets Unknown with the reason UNKNOWN_OUTCOME.
-// Put [connect.WithRecover] and timeouts before this interceptor. After it, they turn a panic into an error, which frees the key.
+// Put [connect.WithRecover] before this interceptor. After it, a panic becomes an error, which frees the key.
 //
 // Neither a client that hangs up nor any deadline, not even an outer interceptor's, cancels the handler,
 // since the retry is to find the result. [dedup.Fence] and [dedup.StepKey] work on the handler's context.
+//
+// To answer early while the handler goes on, use [net/http.TimeoutHandler]. An interceptor that returns before its next has
+// returned is unsafe on either side of this one. Before it, it races with this one for the call's headers, which
+// can crash the process. After it, its error frees the key while the handler still runs.
 //
 // Streams, health checks, and procedures whose idempotency level is [connect.IdempotencyNoSideEffects] pass through.
 // On a client it does nothing. It panics on a wrong argument.
