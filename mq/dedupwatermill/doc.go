@@ -9,8 +9,8 @@
 //	router.AddMiddleware(poisonQueue, retry.Middleware, middleware.Recoverer, dedupwatermill.Middleware(guard, "billing"))
 //
 // A failure that is hidden inside it counts as done, and an inbox then commits the failed work. IgnoreErrors hides
-// failures, and so does AckCommandHandlingErrors in a CQRS processor. A PoisonQueue inside it is noticed, unless
-// the message has been poisoned for the same reason before.
+// failures, and so does AckCommandHandlingErrors in a CQRS processor. A PoisonQueue inside it is noticed. For that, a dead
+// letter that comes back to the handler that failed it loses the metadata "handler_poisoned".
 //
 // # What happens to a message
 //

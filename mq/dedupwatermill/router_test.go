@@ -175,18 +175,37 @@ func TestAPoisonedMessageRunsWhenItIsSentAgain(t *testing.T) {
 	for name, order := range orders {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
-			handler := inTurn(failWith(errBroken), func(*message.Message) (outputs, error) { panic("oops") }, succeed)
+			panics, fails := func(*message.Message) (outputs, error) { panic("oops") }, failWith(errBroken)
+			handler := inTurn(panics, fails, fails, fails, succeed)
 			r.serve(handler.handle, order(r.poisonQueue, ours(deduptest.New(t).Guard))...)
 			r.deliver("m1")
 			handler.wantRuns(t, 2)
-			letter := r.dead.want(t, 1)[0]
-			for range 2 {
+			sendAgain := func(letter *message.Message) {
 				must(t, r.broker.Publish("orders", letter))
 				r.awaitAck()
 			}
-			handler.wantRuns(t, 3)
+			sendAgain(r.dead.want(t, 1)[0]) // It is poisoned for the same reason.
+			handler.wantRuns(t, 4)
+			for range 2 {
+				sendAgain(r.dead.want(t, 2)[1])
+			}
+			handler.wantRuns(t, 5)
 		})
 	}
+}
+
+func TestAnotherHandlersDeadLetterKeepsItsMarksAndRunsOnce(t *testing.T) {
+	handler := inTurn(message.PassthroughHandler)
+	handle := ours(deduptest.New(t).Guard)(handler.handle)
+	for range 2 {
+		letter := m1()
+		letter.Metadata = message.Metadata{middleware.ReasonForPoisonedKey: "broken", middleware.PoisonedHandlerKey: "mail"}
+		want := outputs{letter.Copy()}
+		if got := wantHandled(t, handle, letter); !areEqual(got, want) {
+			t.Errorf("got %+v, want %+v", got, want)
+		}
+	}
+	handler.wantRuns(t, 1)
 }
 
 func TestAPanicWithoutRecovererFreesTheKey(t *testing.T) {

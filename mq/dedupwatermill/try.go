@@ -92,10 +92,9 @@ func (d *delivery) run(work context.Context, t *try) error {
 	t.handlerErr = errPanicked
 	t.failure = errPanicked
 
-	earlierReason := d.msg.Metadata.Get(middleware.ReasonForPoisonedKey)
+	wasPoisoned := watchForPoison(d.msg)
 	t.outputs, t.handlerErr = d.callHandler(work)
-	reason := d.msg.Metadata.Get(middleware.ReasonForPoisonedKey)
-	t.isPoisoned = reason != "" && reason != earlierReason
+	t.isPoisoned = wasPoisoned()
 	t.isNacked = isClosed(d.msg.Nacked())
 	t.cancelCause = context.Cause(work)
 
@@ -114,6 +113,23 @@ func (d *delivery) run(work context.Context, t *try) error {
 	// A record has room for outputs or for a final error. The error is only ever logged, so the outputs take it.
 	t.kept.Bytes = encodeOutputs(t.outputs)
 	return nil
+}
+
+// watchForPoison returns a function that reports whether a PoisonQueue has taken msg since. That hides the
+// handler's error, and shows only in the metadata. A dead letter that is sent again and fails as before
+// would look unchanged, so its own handler's name is first taken off it, for the PoisonQueue to put back.
+func watchForPoison(msg *message.Message) func() bool {
+	marks := func() (reason, handlerName string) {
+		return msg.Metadata[middleware.ReasonForPoisonedKey], msg.Metadata[middleware.PoisonedHandlerKey]
+	}
+	if _, handlerName := marks(); handlerName == message.HandlerNameFromCtx(msg.Context()) {
+		delete(msg.Metadata, middleware.PoisonedHandlerKey)
+	}
+	earlierReason, earlierName := marks()
+	return func() bool {
+		reason, handlerName := marks()
+		return reason != "" && (reason != earlierReason || handlerName != earlierName)
+	}
 }
 
 // callHandler gives the handler a context with the values of work, which ends with work or with the delivery.
