@@ -12,6 +12,12 @@
 // failures, and so does AckCommandHandlingErrors in a CQRS processor. A PoisonQueue inside it is noticed. For that, a dead
 // letter that comes back to the handler that failed it loses the metadata "handler_poisoned".
 //
+// A transaction must begin and commit inside it. If one around it rolls back, the message stays done without its writes.
+// So under a Guard, do not write through the TxFromContext of Watermill's SQL subscriber, which commits after the Ack.
+//
+// Keep it off a handler that reads the poison topic, such as a Requeuer's, by adding it to the other handlers
+// instead of the router. A message that is poisoned twice keeps its UUID, so its second dead letter would be dropped.
+//
 // # What happens to a message
 //
 //   - If the handler returns nil, the message is done, and no copy of it runs.

@@ -14,8 +14,9 @@ import (
 // An Option configures [Middleware].
 type Option func(*consumer)
 
-// ID sets the function that returns a message's id, which must be the same for each copy. The default is the UUID,
-// which is empty if the producer does not use Watermill, and differs if the producer makes a new message to retry.
+// ID sets the function that returns a message's id, which its copies must share, and no other message of the topic.
+// The default is the UUID. That is empty if the producer does not use Watermill, differs if the producer makes
+// a new message to retry, and is shared if a handler gives its input's UUID to several outputs.
 func ID(id func(*message.Message) string) Option {
 	return func(c *consumer) { c.id = id }
 }
