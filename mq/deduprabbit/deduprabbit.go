@@ -29,6 +29,7 @@ type Config = mq.Config[amqp.Delivery]
 // need not acknowledge: its Ack, Nack or Reject is not sent, and counts as its result.
 // Streams, which never deliver a message again, are not supported. If deduper has a
 // Ping method, as a Guard and an inbox do, Consume takes no message until that has succeeded.
+// In its first 30 s it also waits for [dedup.Guard.Ready], which fails on a full store.
 //
 // When ctx ends, Consume lets running handlers finish, gives dead letters 5 s, hands back
 // the other messages, and returns nil. If the server then stays silent, as one in a memory

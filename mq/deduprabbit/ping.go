@@ -16,24 +16,33 @@ const (
 	// An inbox has no timeout of its own, and a Ping that hangs on a dead connection would never see the database return.
 	pingTimeout = 10 * time.Second
 	pingPause   = time.Second
+
+	// A full store answers Ping and fails Ready. But Ready also fails where messages can run, as when one primary
+	// of a cluster is down, or a wrapper has a second store. So it only delays the start, and by no more than this.
+	readyPatience = 30 * time.Second
 )
 
-// A storeCheck returns nil if the store would take a message's key.
+// A storeCheck returns nil if the consumer may start.
 type storeCheck func(context.Context) error
 
-// checkOf returns nil for a Deduper that cannot be asked. Ready comes first, since a full store answers a Guard's Ping.
+// checkOf returns nil for a Deduper that has no Ping.
 func checkOf(deduper mq.Deduper) storeCheck {
-	switch store := deduper.(type) {
-	case interface{ Ready(context.Context) error }:
-		return store.Ready
-	case interface{ Ping(context.Context) error }:
-		return store.Ping
-	default:
+	pinger, ok := deduper.(interface{ Ping(context.Context) error })
+	if !ok {
 		return nil
+	}
+	guard, hasReady := deduper.(interface{ Ready(context.Context) error })
+	start := time.Now()
+	return func(ctx context.Context) error {
+		err := pinger.Ping(ctx)
+		if err == nil && hasReady && time.Since(start) < readyPatience {
+			return guard.Ready(ctx)
+		}
+		return err
 	}
 }
 
-// awaitStore waits until the store is ready or ctx ends, and fails if the channel closes first.
+// awaitStore waits until the store passes its check or ctx ends, and fails if the channel closes first.
 // Without that wait, each restart during an outage would cost the first messages of the queue a delivery.
 func (s *subscription) awaitStore(ctx context.Context, closed <-chan *amqp.Error) error {
 	check := checkOf(s.deduper)
