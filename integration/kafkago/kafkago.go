@@ -4,7 +4,7 @@
 // It does without kafka.Reader. Its ReadMessage commits before the handler has run, and it gives out
 // the records of aborted transactions, and their markers, even with ReadCommitted.
 //
-// A rebalance waits for the running handlers, so keep them shorter than the group's RebalanceTimeout.
+// A rebalance waits for the running handlers, so keep them shorter than the group's SessionTimeout and RebalanceTimeout.
 // A commit does not pass a transaction's marker at the end of a partition, so the lag may not reach zero.
 package kafkago
 
@@ -66,21 +66,22 @@ func (m *member) serve(ctx context.Context, generation *kafka.Generation) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	served := make(chan struct{})
-	// The heartbeats end when any function that was given to Start returns, so there is one for all partitions.
+	defer close(served)
+	// The member joins again as soon as this function returns. So it waits for the commits, and at shutdown for group.Close.
 	generation.Start(func(assigned context.Context) {
-		defer close(served)
-		context.AfterFunc(assigned, stop)
-		var partitions sync.WaitGroup
-		for topic, assignments := range generation.Assignments {
-			for _, assignment := range assignments {
-				p := &partition{m, generation, topic, assignment.ID, assignment.Offset}
-				partitions.Go(func() { p.consume(ctx) })
-			}
-		}
-		<-ctx.Done()
-		partitions.Wait()
+		<-assigned.Done()
+		stop()
+		<-served
 	})
-	<-served
+	var partitions sync.WaitGroup
+	for topic, assignments := range generation.Assignments {
+		for _, assignment := range assignments {
+			p := &partition{m, generation, topic, assignment.ID, assignment.Offset}
+			partitions.Go(func() { p.consume(ctx) })
+		}
+	}
+	<-ctx.Done()
+	partitions.Wait()
 }
 
 type partition struct {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -199,6 +200,32 @@ func TestACommitThatTheLogLacksLeadsToItsStart(t *testing.T) {
 			r.startOurs("")
 			r.wantTried("c", "d")
 		})
+	}
+}
+
+// hear returns a logger for the group, and a channel that gets a value for each of its lines that begins so.
+func hear(prefix string) (kafka.Logger, <-chan struct{}) {
+	heard := make(chan struct{}, 10_000)
+	return kafka.LoggerFunc(func(format string, _ ...any) {
+		if strings.HasPrefix(format, prefix) {
+			heard <- struct{}{}
+		}
+	}), heard
+}
+
+func TestAMemberThatStopsDoesNotJoinAgain(t *testing.T) {
+	r := newRig(t)
+	var joins <-chan struct{}
+	r.group.Logger, joins = hear("Joined group")
+	const starts = 5
+	for _, id := range brokertest.IDs(starts) {
+		stop := r.startOurs("")
+		r.publish(id)
+		r.wantTried(id)
+		stop()
+	}
+	if len(joins) != starts {
+		t.Errorf("%d starts made %d joins", starts, len(joins))
 	}
 }
 
