@@ -29,6 +29,7 @@ import (
 // Consume feeds a consumer as a member of a group, until ctx ends. It logs Kafka's errors, and tries again.
 // Config.Prefetch counts for each partition. Set it to some thousands, since a message keeps its place until it is committed.
 func Consume(ctx context.Context, consumer *mq.Consumer[kafka.Message], config kafka.ConsumerGroupConfig) error {
+	config.WatchPartitionChanges = true // Otherwise a new partition or topic goes unread until the next rebalance.
 	group, err := kafka.NewConsumerGroup(config)
 	if err != nil {
 		return err
@@ -41,12 +42,17 @@ func Consume(ctx context.Context, consumer *mq.Consumer[kafka.Message], config k
 	defer fail(nil)
 	m := &member{consumer, &kafka.Client{Addr: kafka.TCP(config.Brokers...), Transport: transport}, fail}
 
+	pace := time.Tick(time.Second) // While a topic is missing, each generation ends as soon as it begins.
 	for running.Err() == nil {
 		generation, err := group.Next(running)
 		if err == nil {
 			m.serve(running, generation)
 		} else if running.Err() == nil {
 			consumer.Config().Logger.WarnContext(ctx, "dedup: cannot join the group yet", "error", err)
+		}
+		select {
+		case <-pace:
+		case <-running.Done():
 		}
 	}
 	if cause := context.Cause(running); !errors.Is(cause, context.Cause(ctx)) {

@@ -229,6 +229,37 @@ func TestAMemberThatStopsDoesNotJoinAgain(t *testing.T) {
 	}
 }
 
+func TestAnAddedPartitionIsRead(t *testing.T) {
+	r := newRig(t)
+	r.group.PartitionWatchInterval = 100 * time.Millisecond
+	r.publish("a")
+	r.startOurs("")
+	r.wantTried("a")
+	must(t, errOf(r.Admin.CreatePartitions(t.Context(), 1, topic)))
+	r.Client.PurgeTopicsFromClient(topic)
+	record := recordOf("b", "b")
+	record.Partition = kafkatest.Partitions
+	must(t, r.Client.ProduceSync(t.Context(), record).FirstErr())
+	r.wantTried("b")
+}
+
+func TestATopicThatIsMadeAfterTheStartIsRead(t *testing.T) {
+	r := newRig(t)
+	r.group.Topics = []string{"later"}
+	r.group.PartitionWatchInterval = 100 * time.Millisecond
+	var misses <-chan struct{}
+	r.group.ErrorLogger, misses = hear("Problem getting partitions")
+	start := time.Now()
+	r.startOurs("")
+	testserver.Eventually(t, "three joins without the topic", func() error { return batchtest.Want(len(misses) >= 3) })
+	if took := time.Since(start); took < time.Second {
+		t.Errorf("they came within %v, so the member does not pause", took)
+	}
+	r.Create(t, "later", false)
+	r.Publish(t, "later", "a")
+	r.wantTried("a")
+}
+
 func TestKeysAreSharedWithDedupkafka(t *testing.T) {
 	r := newRig(t)
 	r.publish("a")
