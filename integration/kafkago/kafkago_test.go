@@ -13,6 +13,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/integration/batchtest"
@@ -31,15 +32,16 @@ const topic, name = "orders", "billing"
 type rig struct {
 	*testing.T
 	kafkatest.Broker
-	guard *dedup.Guard
-	group kafka.ConsumerGroupConfig
-	tried chan string // the bodies that handlers have got
+	cluster *kfake.Cluster
+	guard   *dedup.Guard
+	group   kafka.ConsumerGroupConfig
+	tried   chan string // the bodies that handlers have got
 }
 
 func newRig(t *testing.T) *rig {
-	broker, _ := kafkatest.StartFake(t, kfake.NumBrokers(2))
-	r := &rig{T: t, Broker: broker, guard: storetest.Open(t, "memory://"), tried: make(chan string, 1000)}
-	r.group = groupOf(r.Addr, topic, name)
+	broker, cluster := kafkatest.StartFake(t, kfake.NumBrokers(2))
+	r := &rig{T: t, Broker: broker, cluster: cluster, guard: storetest.Open(t, "memory://"), tried: make(chan string, 1000)}
+	r.group = groupOf(r.Addr, topic, name, session)
 	r.Create(t, topic, false)
 	return r
 }
@@ -201,6 +203,37 @@ func TestACommitThatTheLogLacksLeadsToItsStart(t *testing.T) {
 			r.wantTried("c", "d")
 		})
 	}
+}
+
+// Two of these batches do not fit in a reply. So the first comes a second time, with no record at the offset that is asked for.
+func TestABatchWhoseEndIsCompactedAway(t *testing.T) {
+	r := newRig(t)
+	must(t, errOf(r.Admin.AlterTopicConfigs(t.Context(), []kadm.AlterConfig{{Name: "cleanup.policy", Value: new("compact")}}, topic)))
+	producer, err := kgo.NewClient(kafkatest.Seeds(r.Addr), kgo.RecordPartitioner(kgo.ManualPartitioner()),
+		kgo.ProducerBatchCompression(kgo.NoCompression()), kgo.ManualFlushing())
+	must(t, err)
+	defer producer.Close()
+	for _, batch := range [][]string{{"a", "b-old"}, {"b-new"}, {"c"}} {
+		for _, body := range batch {
+			record := recordOf(body, body)
+			record.Key = []byte(body[:1])
+			if body == batch[0] {
+				record.Headers = append(record.Headers, kgo.RecordHeader{Key: "padding", Value: make([]byte, 600<<10)})
+			}
+			producer.Produce(t.Context(), record, nil)
+		}
+		must(t, producer.Flush(t.Context()))
+	}
+	r.cluster.Compact()
+	// In Kafka the first batch still spans offset 1, but kfake shortens it.
+	r.cluster.ControlKey(kmsg.Fetch.Int16(), func(request kmsg.Request) (kmsg.Response, error, bool) {
+		if asked := &request.(*kmsg.FetchRequest).Topics[0].Partitions[0]; asked.FetchOffset == 1 {
+			asked.FetchOffset = 0
+		}
+		return nil, nil, false
+	})
+	r.startOurs("")
+	r.wantTried("a", "b-new", "c")
 }
 
 // hear returns a logger for the group, and a channel that gets a value for each of its lines that begins so.
