@@ -2,11 +2,13 @@ package kafkago_test
 
 import (
 	"context"
+	"os"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/segmentio/kafka-go"
+	"github.com/twmb/franz-go/pkg/kfake"
 
 	"github.com/dedup/dedup/integration/brokertest"
 	"github.com/dedup/dedup/integration/brokertest/kafkatest"
@@ -15,28 +17,52 @@ import (
 	"github.com/dedup/dedup/mq"
 )
 
-func TestMain(m *testing.M) { brokertest.Main(m, adapter) }
+const (
+	session = 6 * time.Second // also the time that a rebalance may take; Kafka allows no less by default
 
-func TestSuite(t *testing.T) {
-	b := kafkatest.Start(t)
-	brokertest.Suite[kafka.Message]{Broker: b, Adapter: adapter, Addr: b.Addr, AckWait: session, Ordered: true}.Run(t)
-}
+	// After each kill the group waits out a session, so on kfake the processes that get killed have a short one.
+	shortSession = 2 * time.Second
+)
 
-const session = 6 * time.Second // also the time that a rebalance may take
+var isOnKfake = os.Getenv("DEDUP_TEST_KAFKA_BROKERS") == ""
 
 var must, errOf = storetest.Must, storetest.ErrOf
 
-var adapter = brokertest.Adapter[kafka.Message]{Consume: consume, Body: func(m kafka.Message) string { return string(m.Value) }}
+func TestMain(m *testing.M) {
+	ofProcesses := adapterWith(session)
+	if isOnKfake {
+		ofProcesses = adapterWith(shortSession)
+	}
+	brokertest.Main(m, ofProcesses)
+}
 
-func groupOf(addr, topic, name string) kafka.ConsumerGroupConfig {
+func TestSuite(t *testing.T) {
+	var b kafkatest.Broker
+	if isOnKfake {
+		b, _ = kafkatest.StartFake(t, kfake.GroupMinSessionTimeout(shortSession))
+	} else {
+		b = kafkatest.Start(t)
+	}
+	brokertest.Suite[kafka.Message]{Broker: b, Adapter: adapterWith(session), Addr: b.Addr, AckWait: session, Ordered: true}.Run(t)
+}
+
+func adapterWith(session time.Duration) brokertest.Adapter[kafka.Message] {
+	return brokertest.Adapter[kafka.Message]{
+		Consume: func(ctx context.Context, job brokertest.Job[kafka.Message]) error {
+			return consume(ctx, job, groupOf(job.Addr, job.Topic, job.Name, session))
+		},
+		Body: func(m kafka.Message) string { return string(m.Value) },
+	}
+}
+
+func groupOf(addr, topic, name string, session time.Duration) kafka.ConsumerGroupConfig {
 	return kafka.ConsumerGroupConfig{
 		ID: topic + name, Brokers: strings.Split(addr, ","), Topics: []string{topic},
 		SessionTimeout: session, RebalanceTimeout: session, HeartbeatInterval: 300 * time.Millisecond, JoinGroupBackoff: 300 * time.Millisecond,
 	}
 }
 
-func consume(ctx context.Context, job brokertest.Job[kafka.Message]) (err error) {
-	group := groupOf(job.Addr, job.Topic, job.Name)
+func consume(ctx context.Context, job brokertest.Job[kafka.Message], group kafka.ConsumerGroupConfig) (err error) {
 	if job.DeadLetters {
 		transport := &kafka.Transport{}
 		defer transport.CloseIdleConnections()
