@@ -142,9 +142,9 @@ func TestAMessageThatIsUnfinishedAtARestart(t *testing.T) {
 	})
 }
 
-// The producer aborts a record, and commits another under its id. A second producer's transaction spans both.
+// The producer aborts a record, and commits another under its id. A second producer's transaction spans both, and it aborts its next.
 func TestAnAbortedRecord(t *testing.T) {
-	obvious := []string{"aborted", "spanning", "plain", "last"}
+	obvious := []string{"aborted", "spanning", "plain", "undone", "last"}
 	ours := []string{"spanning", "plain", "committed", "last"}
 	inBothWays(t, obvious, ours, func(r *rig, start func(string) func(), want []string) {
 		first, second := r.newProducer("first"), r.newProducer("second")
@@ -159,6 +159,8 @@ func TestAnAbortedRecord(t *testing.T) {
 		begin(first, "1", "committed")
 		must(r, first.EndTransaction(r.Context(), kgo.TryCommit))
 		must(r, second.EndTransaction(r.Context(), kgo.TryCommit))
+		begin(second, "3", "undone")
+		must(r, second.EndTransaction(r.Context(), kgo.TryAbort))
 		r.publish("last")
 		start("")
 		r.wantTried(want...)

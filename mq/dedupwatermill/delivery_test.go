@@ -10,6 +10,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/ThreeDotsLabs/watermill/pubsub/gochannel"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend"
@@ -104,6 +105,41 @@ func TestAMessageWhoseWaitHasUsedUpItsTimeGoesBack(t *testing.T) {
 		handler := inTurn(awaitEnd)
 		wantHandedBack(t, middleware.Timeout(time.Minute)(ours(guard)(handler.handle)), m1())
 		handler.wantRuns(t, 1)
+	})
+}
+
+func TestAMessageThatIsSettledAsItsTimeRunsOutDoesNotGoBack(t *testing.T) {
+	t.Run("by success", func(t *testing.T) {
+		withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, lift func()) {
+			time.AfterFunc(30*time.Second, lift)
+			slow := func(msg *message.Message) (outputs, error) {
+				<-msg.Context().Done()
+				return receipt(msg)
+			}
+			if produced := wantHandled(t, middleware.Timeout(time.Minute)(ours(guard)(slow)), m1()); len(produced) != 1 {
+				t.Errorf("got the outputs %v", produced)
+			}
+		})
+	})
+	t.Run("by a PoisonQueue inside", func(t *testing.T) {
+		withEachObstacle(t, func(t *testing.T, guard *dedup.Guard, lift func()) {
+			time.AfterFunc(30*time.Second, lift)
+			poisonQueue, err := middleware.PoisonQueue(gochannel.NewGoChannel(gochannel.Config{}, nil), "dead")
+			must(t, err)
+			wantHandled(t, middleware.Timeout(time.Minute)(ours(guard)(poisonQueue(awaitEnd))), m1())
+		})
+	})
+}
+
+func TestAClaimThatComesAfterTheTimeoutRunsNothing(t *testing.T) {
+	simulate(t, func(t *testing.T, f *deduptest.Fixture) {
+		late := onceFunc(func(ctx context.Context, key string, fn func(context.Context) error, _ ...dedup.CallOption) (bool, error) {
+			<-ctx.Done()
+			return f.Guard.Once(context.WithoutCancel(ctx), key, fn)
+		})
+		handler := inTurn(heedContext)
+		wantHandedBack(t, middleware.Timeout(time.Minute)(ours(late)(handler.handle)), m1())
+		handler.wantRuns(t, 0)
 	})
 }
 

@@ -88,9 +88,17 @@ func (w dropsOptions) Once(ctx context.Context, key string, fn func(context.Cont
 	return w.Guard.Once(ctx, key, fn)
 }
 
+// A throughDo is a wrapper whose record holds a result of its own.
+type throughDo struct{ *dedup.Guard }
+
+func (w throughDo) Once(ctx context.Context, key string, fn func(context.Context) error, opts ...dedup.CallOption) (bool, error) {
+	result, err := dedup.Do(ctx, w.Guard, key, func(ctx context.Context) (int, error) { return 1, fn(ctx) }, opts...)
+	return result.Ran, err
+}
+
 func TestAWrapperThatKeepsNoOutputsRefusesThemAndRepeatsNoEffect(t *testing.T) {
 	simulate(t, func(t *testing.T, f *deduptest.Fixture) {
-		for _, wrapper := range []mq.Deduper{onceFunc(f.Guard.Once), dropsOptions{f.Guard}} {
+		for _, wrapper := range []mq.Deduper{onceFunc(f.Guard.Once), dropsOptions{f.Guard}, throughDo{f.Guard}} {
 			handler := inTurn(receipt)
 			handle := ours(wrapper)(handler.handle)
 			for range 2 {

@@ -128,7 +128,9 @@ func TestLargeOutputs(t *testing.T) {
 
 func TestANilOutputIsRefused(t *testing.T) {
 	simulate(t, func(t *testing.T, f *deduptest.Fixture) {
-		wantRefused(t, ours(f.Guard)(produce(outputs{nil})), m1(), dedup.ErrInvalid)
+		handle := ours(f.Guard)(inTurn(produce(outputs{nil}), succeed).handle)
+		wantRefused(t, handle, m1(), dedup.ErrInvalid)
+		wantHandled(t, handle, m1())
 	})
 }
 

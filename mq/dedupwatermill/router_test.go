@@ -113,6 +113,33 @@ func TestEachHandlerOfATopicRuns(t *testing.T) {
 	mail.wantRuns(t, 1)
 }
 
+func TestAHandlerOfTheSameNameOnAnotherTopicRuns(t *testing.T) {
+	guard, handler := deduptest.New(t).Guard, inTurn(succeed)
+	for _, topic := range []string{"orders", "refunds"} {
+		r := newRig(t)
+		r.AddMiddleware(ours(guard))
+		r.AddHandler("charge", topic, r.broker, "", &r.out, handler.handle)
+		r.start()
+		must(t, r.broker.Publish(topic, message.NewMessage("m1", nil)))
+		r.awaitAck()
+	}
+	handler.wantRuns(t, 2)
+}
+
+func TestAHandlerThatClearsADeadLettersMarksHasSucceeded(t *testing.T) {
+	handler := inTurn(func(msg *message.Message) (outputs, error) {
+		clear(msg.Metadata)
+		return nil, nil
+	})
+	handle := ours(deduptest.New(t).Guard)(handler.handle)
+	for range 2 {
+		letter := m1()
+		letter.Metadata.Set(middleware.ReasonForPoisonedKey, "broken")
+		wantHandled(t, handle, letter)
+	}
+	handler.wantRuns(t, 1)
+}
+
 func TestEachDuplicatePublishesTheSameOutputs(t *testing.T) {
 	// Timeout cancels the delivery's context before the router publishes, and the sink refuses such a context.
 	r, handler := newRig(t), inTurn(receipt)
