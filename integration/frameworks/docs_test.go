@@ -26,7 +26,7 @@ var (
 func ginRoutes(r *gin.Engine, guard *dedup.Guard) {
 	user := func(c *gin.Context) string { return c.GetString("user") } // set by your authentication
 	r.POST("/payments", dedupgin.Idempotency(guard, user, deduphttp.Resumable()), charge)
-	r.POST("/sms", dedupgin.Lock(guard, dedupgin.Everyone, "sms", deduphttp.Fields("phone")), sendCode)
+	r.POST("/sms", dedupgin.Lock(guard, user, "sms"), sendCode)
 	r.POST("/hooks/stripe", verifySignature, dedupgin.Webhook(guard, "stripe", eventID), handleEvent)
 
 	checkout := dedupgin.NewForm(guard, user, "checkout")
