@@ -78,6 +78,7 @@ func takePrevious(u *backend.URL, current config, opts []Option) (*backend.URL, 
 	case isSameStore(previous, u):
 		return nil, invalid("the previous URL names the same store as the new one")
 	}
+	previous.MustExist = true // With a mistyped URL, the move would miss every record.
 	return previous, nil
 }
 

@@ -135,8 +135,12 @@ func (d driver) checkParams(u *URL) error {
 		if meant, ok := param.Meant(name, slices.Concat(d.params, param.All)); ok {
 			return badURL("unknown parameter %s; did you mean %s?", redact.Name(name, u.Params), meant)
 		}
-		return badURL("unknown parameter %s; the %s store takes %v, and dedup.Open also the Guard's options, such as lock_ttl",
-			redact.Name(name, u.Params), u.Scheme, d.params)
+		own := "none"
+		if len(d.params) > 0 {
+			own = fmt.Sprint(d.params)
+		}
+		return badURL("unknown parameter %s; the %s store takes %s, and dedup.Open takes the Guard's options, such as lock_ttl",
+			redact.Name(name, u.Params), u.Scheme, own)
 	}
 	return nil
 }

@@ -26,6 +26,9 @@ type URL struct {
 	Hosts    []string // each "host" or "host:port"; see [URL.Addrs]
 	Path     string   // without leading and trailing slashes
 	Params   map[string]string
+
+	// MustExist is set for the previous store of a move. An opener that would make a new, empty store refuses instead, if it can tell.
+	MustExist bool
 }
 
 var (

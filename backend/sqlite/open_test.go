@@ -3,6 +3,7 @@ package sqlite
 import (
 	"bytes"
 	"errors"
+	"net/url"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -29,6 +30,15 @@ func wantRefusal(t *testing.T, folder, path, cause string) {
 	}
 	if after := snapshot(t, folder); after != before {
 		t.Errorf("the folder had\n%.500s\nand has\n%.500s", before, after)
+	}
+}
+
+func TestAMoveRefusesAPreviousFileThatDoesNotExist(t *testing.T) {
+	mistyped := newPath(t)
+	_, err := dedup.Open(t.Context(), storetest.SQLiteAt(newPath(t))+"?previous="+url.PathEscape(storetest.SQLiteAt(mistyped)))
+	wantError(t, err, "does not exist")
+	if exists(mistyped) {
+		t.Error("the file was made")
 	}
 }
 

@@ -98,6 +98,8 @@ func (r *runCommand) once(ctx context.Context, c *cli) (status string, err error
 		return statusNotRun, err
 	case err == nil, errors.Is(err, dedup.ErrNoResult), errors.As(err, new(*dedup.FinalError)): // done, perhaps by a program
 		return statusSkipped, nil
+	case errors.Is(err, dedup.ErrInFlight):
+		return statusNotRun, fmt.Errorf("%w: another run has the key %.200q; --wait waits for it", err, key)
 	}
 	return statusNotRun, err
 }

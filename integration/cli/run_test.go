@@ -44,7 +44,7 @@ func TestRun(t *testing.T) {
 	})
 	t.Run("gives way to a run elsewhere, or takes over", func(t *testing.T) {
 		first := cmdtest.StartScript(t, url, "shared", "echo; read line; exit 1").AwaitLine()
-		cmdtest.StartScript(t, url, "shared", "echo ran").Want(75, "", "in flight")
+		cmdtest.StartScript(t, url, "shared", "echo ran").Want(75, "", `another run has the key "shared"`)
 		cmdtest.Start(t, url, "forget", "--key", "shared").Want(75, "", "in flight")
 		second := cmdtest.StartScript(t, url, "shared", "echo ran", "--wait", "1m")
 		cmdtest.Start(t, url, "inspect", "--key", "shared").Want(0, "running\n", "")
