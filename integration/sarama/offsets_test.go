@@ -58,20 +58,32 @@ func TestANewPartitionIsReadFromItsStart(t *testing.T) {
 	l.Ran.Await(t, "first")
 }
 
-// The comment of Group states this limit.
-func TestWhatOffsetNewestSkipsIsLogged(t *testing.T) {
+func TestAPartitionThatWasAddedWhileNoConsumerRanIsReadFromItsStart(t *testing.T) {
 	l := newTopic(t, start(t), 1)
 	l.fromNewest()
-	stop := l.consume(nil)
-	l.AwaitCommit(0, 0)
+	l.Produce(0, "before the start")
+	stop := l.consume(l.refuse("before the start"))
+	l.AwaitCommit(0, 1)
+	l.Produce(0, "first")
+	l.AwaitCommit(0, 2) // A message's commit must keep the metadata too.
 	stop()
 	must(t, errOf(l.Admin.CreatePartitions(t.Context(), 1, l.ID)))
 	l.Client.PurgeTopicsFromClient(l.ID)
 	l.Produce(1, "sent while no consumer ran")
 	l.consume(nil)
+	l.Ran.Await(t, "first", "sent while no consumer ran")
+	if l.Logged.Count("OffsetNewest skips") != 1 || l.Logged.Count("partition=0 oldest=0 end=1") != 1 {
+		t.Error("the log does not name partition 0, and only that")
+	}
+
+	// The metadata is part of the stored format.
 	l.AwaitCommit(1, 1)
-	if l.Logged.Count("OffsetNewest skips") != 1 || l.Logged.Count("partition=1 oldest=0 end=1") != 1 {
-		t.Error("the log does not name partition 1, and only that")
+	commits, err := l.Admin.FetchOffsets(t.Context(), l.group.ID)
+	must(t, err)
+	for partition, commit := range commits[l.ID] {
+		if commit.Metadata != "dedup-first-partitions=1" {
+			t.Errorf("partition %d has the metadata %q", partition, commit.Metadata)
+		}
 	}
 }
 

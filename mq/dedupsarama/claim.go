@@ -28,6 +28,7 @@ type claim struct {
 	member    *member
 	joined    sarama.ConsumerGroupSession
 	source    sarama.ConsumerGroupClaim
+	metadata  string             // for each commit
 	partition map[string][]int32 // as Pause takes it
 	arrived   chan struct{}      // wakes the worker
 	roomFreed chan struct{}      // wakes the reader
@@ -38,11 +39,12 @@ type claim struct {
 	released bool // the partition may have a later claim, whose marks and pauses are its own
 }
 
-func newClaim(m *member, joined sarama.ConsumerGroupSession, source sarama.ConsumerGroupClaim) *claim {
+func newClaim(m *member, joined sarama.ConsumerGroupSession, source sarama.ConsumerGroupClaim, metadata string) *claim {
 	return &claim{
 		member:    m,
 		joined:    joined,
 		source:    source,
+		metadata:  metadata,
 		partition: map[string][]int32{source.Topic(): {source.Partition()}},
 		arrived:   make(chan struct{}, 1),
 		roomFreed: make(chan struct{}, 1),
@@ -144,7 +146,7 @@ func (c *claim) mark(last mq.Settlement[*sarama.ConsumerMessage]) error {
 	}
 	finished := c.backlog.Pass(last.Index)
 	offset := finished[len(finished)-1].Position
-	c.joined.MarkOffset(c.source.Topic(), c.source.Partition(), offset+1, "")
+	c.joined.MarkOffset(c.source.Topic(), c.source.Partition(), offset+1, c.metadata)
 	if c.backlog.Bytes() <= roomyBytes {
 		kafka.Wake(c.roomFreed)
 		c.resume()

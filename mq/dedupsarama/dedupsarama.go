@@ -43,11 +43,9 @@ type Group struct {
 	// Whatever it says, only committed messages are read, none is skipped for its size, offsets are committed
 	// every Consumer.Offsets.AutoCommit.Interval, errors go to Config.Logger, and ChannelBufferSize is 16.
 	//
-	// [sarama.OffsetNewest], which is sarama's default, skips the messages of a partition that has no commit and was there
-	// when Consume began, and logs that. This includes a partition that was added while no consumer ran,
-	// so set [sarama.OffsetOldest] once the group has started.
-	//
-	// A partition that is added later is read from its oldest message. So is one whose commit lies outside its log,
+	// [sarama.OffsetNewest], which is sarama's default, skips the messages that a topic has when the group first
+	// consumes it through this package, where there is no commit, and logs that. The commits' metadata
+	// remembers which partitions those were, and one that is added later is read from its oldest message. So is one whose commit lies outside its log,
 	// unless Consumer.Group.ResetInvalidOffsets is off.
 	Sarama *sarama.Config
 }

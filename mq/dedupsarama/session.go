@@ -19,6 +19,9 @@ type session struct {
 	end     context.CancelFunc // has the member join again
 	endedBy error              // set by Cleanup
 
+	// firstPartitions is how many partitions each topic had when the group began on it. Setup sets it.
+	firstPartitions map[string]int
+
 	committing sync.WaitGroup
 	outdated   atomic.Bool // a topic was deleted, so the marks may be those of another log
 }
@@ -72,7 +75,7 @@ func (s *session) ConsumeClaim(joined sarama.ConsumerGroupSession, source sarama
 	if source.InitialOffset() < 0 {
 		return nil // Setup has not seen this partition. To return ends the session, and the next Setup gives it a start.
 	}
-	c := newClaim(s.member, joined, source)
+	c := newClaim(s.member, joined, source, s.metadataOf(source.Topic()))
 	ctx, stop := context.WithCancel(s.running)
 	s.startWorker(func() { c.work(ctx) })
 	c.read()

@@ -68,9 +68,9 @@ func (m *member) noteTopics(found topics) {
 	maps.DeleteFunc(m.original, func(name string, earlier topic) bool { return !found.has(name, earlier) })
 }
 
-// isOriginal reports whether a partition was there when the consumer began.
-func (m *member) isOriginal(name string, partition int32) bool {
+// originalPartitions returns how many partitions a topic had when the consumer began, or 0 if it was made later.
+func (m *member) originalPartitions(name string) int {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return int(partition) < m.original[name].partitions
+	return m.original[name].partitions
 }
