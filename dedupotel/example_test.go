@@ -9,6 +9,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
 	"github.com/dedup/dedup"
+	_ "github.com/dedup/dedup/backend/memory"
 	"github.com/dedup/dedup/dedupotel"
 )
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup"
+	_ "github.com/dedup/dedup/backend/memory"
 	"github.com/dedup/dedup/middleware/deduphttp"
 )
 

@@ -15,8 +15,8 @@
 // A transaction must begin and commit inside it. If one around it rolls back, the message stays done without its writes.
 // So under a Guard, do not write through the TxFromContext of Watermill's SQL subscriber, which commits after the Ack.
 //
-// Keep it off a handler that reads the poison topic, such as a Requeuer's, by adding it to the other handlers
-// instead of the router. A message that is poisoned twice keeps its UUID, so its second dead letter would be dropped.
+// On the poison topic, a message's dead letters are told apart by the handler that failed, and by the Requeuer's count
+// of retries. If you send dead letters back by other means, raise that count in their metadata, or the next one is taken for a copy.
 //
 // # What happens to a message
 //

@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"github.com/ThreeDotsLabs/watermill/components/requeuer"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
 	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/mq"
@@ -106,7 +108,14 @@ func (c *consumer) keyOf(msg *message.Message) (string, error) {
 	if id == "" {
 		return "", fmt.Errorf("%w; give it a UUID, or use dedupwatermill.ID", mq.ErrNoID)
 	}
-	key := dedup.Key("watermill", c.name, handlerName, topic, id) // part of the stored format
+	// The key is part of the stored format.
+	parts := []string{"watermill", c.name, handlerName, topic, id}
+	failedOn := msg.Metadata.Get(middleware.PoisonedTopicKey)
+	if isDeadLetter := failedOn != "" && failedOn != topic; isDeadLetter {
+		// One message can fail in several handlers, and again after each requeue. Its dead letters share its id, and are no copies.
+		parts = append(parts, failedOn, msg.Metadata.Get(middleware.PoisonedHandlerKey), msg.Metadata.Get(requeuer.RetriesKey))
+	}
+	key := dedup.Key(parts...)
 	if len(key) > dedup.MaxKey {
 		return "", invalid("the id has %d bytes, and with the names and the topic the limit is %d", len(id), dedup.MaxKey)
 	}

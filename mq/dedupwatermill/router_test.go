@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/components/cqrs"
+	"github.com/ThreeDotsLabs/watermill/components/requeuer"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
@@ -219,6 +220,36 @@ func TestAPoisonedMessageRunsWhenItIsSentAgain(t *testing.T) {
 			handler.wantRuns(t, 5)
 		})
 	}
+}
+
+func TestEachDeadLetterOfAMessageRunsOnce(t *testing.T) {
+	handler := inTurn(succeed)
+	guard := deduptest.New(t).Guard
+	handle := ours(guard)(handler.handle)
+	for i, failure := range []struct{ topic, handler, retries string }{
+		{"payments", "mail", ""}, {"payments", "ship", ""}, {"refunds", "mail", ""}, {"payments", "mail", "1"},
+	} {
+		for range 2 {
+			letter := m1()
+			letter.Metadata = message.Metadata{
+				middleware.PoisonedTopicKey: failure.topic, middleware.PoisonedHandlerKey: failure.handler, requeuer.RetriesKey: failure.retries,
+			}
+			wantHandled(t, handle, letter)
+		}
+		handler.wantRuns(t, int64(i+1))
+	}
+	// The key is part of the stored format.
+	status, err := guard.Inspect(t.Context(), dedup.Key("watermill", "billing", "charge", "orders", "m1", "payments", "mail", "1"))
+	if err != nil || status != dedup.StatusDone {
+		t.Errorf("the key is %v: %v", status, err)
+	}
+
+	// Back on its own topic, it is the message that it was.
+	wantHandled(t, handle, m1())
+	requeued := m1()
+	requeued.Metadata = message.Metadata{middleware.PoisonedTopicKey: "orders", requeuer.RetriesKey: "1"}
+	wantHandled(t, handle, requeued)
+	handler.wantRuns(t, 5)
 }
 
 func TestAnotherHandlersDeadLetterKeepsItsMarksAndRunsOnce(t *testing.T) {
