@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -15,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/dedup/dedup"
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/storekit"
 	"github.com/dedup/dedup/internal/storetest"
@@ -42,6 +44,17 @@ func TestAPlaceThatCannotBeWrittenIsRefused(t *testing.T) {
 	for _, name := range []string{"new.db", "new/dedup.db", "existing.db", "empty.db", "open/readonly.db"} {
 		wantRefusal(t, folder, folder+"/"+name, "must be able to write")
 	}
+}
+
+// To take such a file out of the URL, as is right for a missing one, would lose its records.
+func TestAPreviousFileThatCannotBeReachedIsNotCalledMissing(t *testing.T) {
+	dropRoot(t)
+	folder := t.TempDir()
+	must(t, openAt(t, folder+"/dedup.db").Close())
+	must(t, os.Chmod(folder, 0))
+	defer os.Chmod(folder, 0o700) //nolint:errcheck // the cleanup reports it
+	_, err := dedup.Open(t.Context(), storetest.SQLiteAt(newPath(t))+"?previous="+url.PathEscape(storetest.SQLiteAt(folder+"/dedup.db")))
+	wantError(t, err, "must be able to write")
 }
 
 func TestRootLeavesTheCompanionsToTheOwner(t *testing.T) {

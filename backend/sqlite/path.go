@@ -143,6 +143,12 @@ func exists(path string) bool {
 	return err == nil
 }
 
+// isMissing is false also where this user may not look.
+func isMissing(path string) bool {
+	_, err := os.Lstat(path)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
 func isLink(path string) bool {
 	_, err := os.Readlink(path)
 	return err == nil

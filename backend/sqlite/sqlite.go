@@ -41,7 +41,7 @@ import (
 
 func init() {
 	backend.Register("sqlite", func(ctx context.Context, u *backend.URL) (backend.Store, error) {
-		if u.MustExist && !exists(u.Path) {
+		if u.MustExist && isMissing(u.Path) {
 			return nil, badPath("%s does not exist; if this host has never used it, take it out of the URL", u.Path)
 		}
 		s, err := open(ctx, u.Path, time.Now)
