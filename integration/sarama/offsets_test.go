@@ -87,6 +87,38 @@ func TestAPartitionThatWasAddedWhileNoConsumerRanIsReadFromItsStart(t *testing.T
 	}
 }
 
+func TestAnIdleGroupThatComesFromPlainSaramaGetsItsCountOfPartitions(t *testing.T) {
+	l := newTopic(t, start(t), 1)
+	l.fromNewest()
+	l.Produce(0, "done before")
+	l.SetCommit(0, -1, 1)
+	stop := l.consume(l.refuse("done before"))
+	l.Await("the metadata", func() bool {
+		commits, err := l.Admin.FetchOffsets(t.Context(), l.group.ID)
+		return err == nil && commits[l.ID][0].Metadata == "dedup-first-partitions=1"
+	})
+	stop()
+	must(t, l.CommitIs(0, 1))
+}
+
+// Whichever member gets the new partition, only the commit of another member's partition has the count.
+func TestSeveralMembersReadAPartitionThatWasAddedWhileNoneRan(t *testing.T) {
+	inEachProtocol(t, 1, func(l *topic, join func(func(message) error) func()) {
+		l.fromNewest()
+		stop := join(nil)
+		l.AwaitCommit(0, 0)
+		stop()
+		must(l.T, errOf(l.Admin.CreatePartitions(l.Context(), 2, l.ID)))
+		l.Client.PurgeTopicsFromClient(l.ID)
+		l.Produce(1, "a")
+		l.Produce(2, "b")
+		for range 3 {
+			join(nil)
+		}
+		l.Ran.Await(l.T, "a", "b")
+	})
+}
+
 func TestACommitBeyondTheEndOfTheLogGoesBack(t *testing.T) {
 	for _, kept := range []int{0, 3} {
 		t.Run(fmt.Sprint(kept, " messages"), func(t *testing.T) {
