@@ -18,6 +18,11 @@
 // On the poison topic, a message's dead letters are told apart by the handler that failed, and by the Requeuer's count
 // of retries. If you send dead letters back by other means, raise that count in their metadata, or the next one is taken for a copy.
 //
+// A message counts as a dead letter if its metadata "topic_poisoned" names a topic other than the one that its handler subscribes to.
+// That is also so for a requeued message that reaches the handler under another name, as through a wildcard or an exchange, and
+// for an output that has kept such metadata. Neither is then known as a copy, and it runs again. So on a handler that
+// does not read a poison topic and may get such messages, delete that metadata in a middleware before this one.
+//
 // # What happens to a message
 //
 //   - If the handler returns nil, the message is done, and no copy of it runs.
