@@ -51,6 +51,23 @@ func TestGinsFunctionCannotAnswerUnderReportOnly(t *testing.T) {
 	r.want(t, "missing-key")
 }
 
+// With auto-handling, Fiber's Bind sets the status 400 if it fails.
+func TestFibersFunctionCannotSetTheStatusUnderReportOnly(t *testing.T) {
+	r := newReports()
+	id := func(c call) string {
+		var event struct{ ID string }
+		_ = fiberOf(c).Bind().WithAutoHandling().JSON(&event)
+		return event.ID
+	}
+	a := &app{
+		guard:  deduptest.New(t).Guard,
+		modes:  []mode{watchedWebhook(r, id)},
+		handle: func(c call) error { return fiberOf(c).SendString("pong") },
+	}
+	newClient(t, listen(t, newFiber(a, fiber.Config{}))).send(request{body: "ping"}).want(t, http.StatusOK).wantBody(t, "pong")
+	r.want(t, "missing-key")
+}
+
 // An error handler may need the form to show it again, or the language that middleware has put into the context.
 func TestTheErrorHandlerGetsTheRequestAsTheHandlerLeftIt(t *testing.T) {
 	type languageKey struct{}

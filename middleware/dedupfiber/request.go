@@ -58,6 +58,12 @@ func onRequest(f func(fiber.Ctx) string) func(*http.Request) string {
 		return nil
 	}
 	return func(r *http.Request) string {
-		return strings.Clone(f(r.Context().Value(contextKey{}).(fiber.Ctx)))
+		c := r.Context().Value(contextKey{}).(fiber.Ctx)
+		if outcome.IsProbe(r.Context()) {
+			// A Bind that fails may set a 400, which would become the status of the handler's response.
+			status := c.Response().StatusCode()
+			defer c.Status(status)
+		}
+		return strings.Clone(f(c))
 	}
 }
