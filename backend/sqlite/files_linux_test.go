@@ -89,6 +89,10 @@ func TestTheCompanionsAppearWithTheirFinalMode(t *testing.T) {
 			t.Errorf("the owner or the mode of %s was set after it had appeared", path+suffix)
 		}
 	}
+	files, err := os.ReadDir(filepath.Dir(path))
+	if err != nil || len(files) != len(suffixes) {
+		t.Errorf("the folder has %v: %v", files, err)
+	}
 }
 
 func TestANetworkFileSystemIsRefused(t *testing.T) {

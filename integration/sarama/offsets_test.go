@@ -119,6 +119,22 @@ func TestSeveralMembersReadAPartitionThatWasAddedWhileNoneRan(t *testing.T) {
 	})
 }
 
+// Members that began at different times may have committed different counts.
+func TestTheLowestCountOfPartitionsHolds(t *testing.T) {
+	const added = 9
+	l := newTopic(t, start(t), added+1)
+	l.fromNewest()
+	var commits kadm.Offsets
+	commits.Add(kadm.Offset{Topic: l.ID, Partition: 0, LeaderEpoch: -1, Metadata: "dedup-first-partitions=1"})
+	for partition := int32(1); partition < added; partition++ {
+		commits.Add(kadm.Offset{Topic: l.ID, Partition: partition, LeaderEpoch: -1, Metadata: "dedup-first-partitions=10"})
+	}
+	must(t, l.Admin.CommitAllOffsets(t.Context(), l.group.ID, commits))
+	l.Produce(added, "first")
+	l.consume(nil)
+	l.Ran.Await(t, "first")
+}
+
 func TestACommitBeyondTheEndOfTheLogGoesBack(t *testing.T) {
 	for _, kept := range []int{0, 3} {
 		t.Run(fmt.Sprint(kept, " messages"), func(t *testing.T) {
