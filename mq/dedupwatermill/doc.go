@@ -15,13 +15,8 @@
 // A transaction must begin and commit inside it. If one around it rolls back, the message stays done without its writes.
 // So under a Guard, do not write through the TxFromContext of Watermill's SQL subscriber, which commits after the Ack.
 //
-// On the poison topic, a message's dead letters are told apart by the handler that failed, and by the Requeuer's count
-// of retries. If you send dead letters back by other means, raise that count in their metadata, or the next one is taken for a copy.
-//
-// A message counts as a dead letter if its metadata "topic_poisoned" names a topic other than the one that its handler subscribes to.
-// That is also so for a requeued message that reaches the handler under another name, as through a wildcard or an exchange, and
-// for an output that has kept such metadata. Neither is then known as a copy, and it runs again. So on a handler that
-// does not read a poison topic and may get such messages, delete that metadata in a middleware before this one.
+// A message that is poisoned twice keeps its UUID. Watermill's Requeuer gets both dead letters. Any other reader
+// of the poison topic takes the second for a copy, unless you give it an [ID] that tells them apart.
 //
 // # What happens to a message
 //

@@ -96,6 +96,9 @@ func (c *consumer) check() error {
 	return nil
 }
 
+// requeuerName is the name that Watermill's Requeuer gives its handler.
+const requeuerName = "requeuer"
+
 func (c *consumer) keyOf(msg *message.Message) (string, error) {
 	handlerName := message.HandlerNameFromCtx(msg.Context())
 	topic := message.SubscribeTopicFromCtx(msg.Context())
@@ -110,10 +113,12 @@ func (c *consumer) keyOf(msg *message.Message) (string, error) {
 	}
 	// The key is part of the stored format.
 	parts := []string{"watermill", c.name, handlerName, topic, id}
-	failedOn := msg.Metadata.Get(middleware.PoisonedTopicKey)
-	if isDeadLetter := failedOn != "" && failedOn != topic; isDeadLetter {
+	if handlerName == requeuerName {
 		// One message can fail in several handlers, and again after each requeue. Its dead letters share its id, and are no copies.
-		parts = append(parts, failedOn, msg.Metadata.Get(middleware.PoisonedHandlerKey), msg.Metadata.Get(requeuer.RetriesKey))
+		// Other handlers cannot go by this metadata, since a message keeps it when it is sent back, and would then run again.
+		for _, name := range []string{middleware.PoisonedTopicKey, middleware.PoisonedHandlerKey, requeuer.RetriesKey} {
+			parts = append(parts, msg.Metadata.Get(name))
+		}
 	}
 	key := dedup.Key(parts...)
 	if len(key) > dedup.MaxKey {

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/components/cqrs"
 	"github.com/ThreeDotsLabs/watermill/components/requeuer"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -222,34 +223,39 @@ func TestAPoisonedMessageRunsWhenItIsSentAgain(t *testing.T) {
 	}
 }
 
-func TestEachDeadLetterOfAMessageRunsOnce(t *testing.T) {
-	handler := inTurn(succeed)
+func TestARequeuerOnTheSameRouterSendsBackEachDeadLetter(t *testing.T) {
+	r := newRig(t)
 	guard := deduptest.New(t).Guard
-	handle := ours(guard)(handler.handle)
-	for i, failure := range []struct{ topic, handler, retries string }{
-		{"payments", "mail", ""}, {"payments", "ship", ""}, {"refunds", "mail", ""}, {"payments", "mail", "1"},
-	} {
-		for range 2 {
-			letter := m1()
-			letter.Metadata = message.Metadata{
-				middleware.PoisonedTopicKey: failure.topic, middleware.PoisonedHandlerKey: failure.handler, requeuer.RetriesKey: failure.retries,
-			}
-			wantHandled(t, handle, letter)
-		}
-		handler.wantRuns(t, int64(i+1))
+	toOwnTopic, err := middleware.PoisonQueue(r.broker, "dead")
+	must(t, err)
+	_, err = requeuer.NewRequeuer(requeuer.Config{
+		Router: r.Router, Subscriber: r.broker, SubscribeTopic: "dead", Publisher: r.broker,
+		GeneratePublishTopic: func(requeuer.GeneratePublishTopicParams) (string, error) { return "orders", nil },
+	}, watermill.NopLogger{})
+	must(t, err)
+	handler := inTurn(failWith(errBroken), failWith(errBroken), succeed)
+	r.serve(handler.handle, toOwnTopic, ours(guard))
+	r.send("m1")
+	for range 5 { // three deliveries, and two dead letters
+		r.awaitAck()
 	}
+	handler.wantRuns(t, 3)
+
 	// The key is part of the stored format.
-	status, err := guard.Inspect(t.Context(), dedup.Key("watermill", "billing", "charge", "orders", "m1", "payments", "mail", "1"))
+	status, err := guard.Inspect(t.Context(), dedup.Key("watermill", "billing", "requeuer", "dead", "m1", "orders", "charge", "1"))
 	if err != nil || status != dedup.StatusDone {
 		t.Errorf("the key is %v: %v", status, err)
 	}
+}
 
-	// Back on its own topic, it is the message that it was.
+func TestAMessageThatWasSentBackIsStillACopy(t *testing.T) {
+	handler := inTurn(succeed)
+	handle := ours(deduptest.New(t).Guard)(handler.handle)
 	wantHandled(t, handle, m1())
 	requeued := m1()
-	requeued.Metadata = message.Metadata{middleware.PoisonedTopicKey: "orders", requeuer.RetriesKey: "1"}
+	requeued.Metadata = message.Metadata{middleware.PoisonedTopicKey: "orders.eu", middleware.PoisonedHandlerKey: "mail", requeuer.RetriesKey: "1"}
 	wantHandled(t, handle, requeued)
-	handler.wantRuns(t, 5)
+	handler.wantRuns(t, 1)
 }
 
 func TestAnotherHandlersDeadLetterKeepsItsMarksAndRunsOnce(t *testing.T) {
