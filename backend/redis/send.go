@@ -54,7 +54,24 @@ func (p *primary) send(ctx context.Context, ops []*storekit.Op) error {
 			return err
 		}
 	}
-	return p.remember(ctx, before.incarnation, sent, ops)
+	if err := p.remember(ctx, before.incarnation, sent, ops); err != nil {
+		return err
+	}
+	hasSkippedReplica := r.replicas < s.replicasFor(before)
+	if hasSkippedReplica || s.isWithoutReplica(after) {
+		p.withholdTaskSteps(ops)
+	}
+	return nil
+}
+
+// withholdTaskSteps fails the writes that finish a task's step, in a batch that no replica has confirmed. They stay stored and
+// remembered, so as a rule the step does not run again. But a failover may lose them, so the task must not go on with their results.
+func (p *primary) withholdTaskSteps(ops []*storekit.Op) {
+	for _, op := range ops {
+		if op.Err == nil && op.Kind == storekit.Swap && record.FinishesTaskStep(op.Old, op.Value) {
+			answer(op, p.explain(errReplicaAway))
+		}
+	}
 }
 
 // confirmLate waits for replicas after a batch was answered, because its primary has turned out to have one.

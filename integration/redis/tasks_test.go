@@ -284,3 +284,39 @@ func TestWithoutItsReplicaATaskIsNeitherCreatedNorClosed(t *testing.T) {
 		}
 	}
 }
+
+// A failover could lose the step's result, and another attempt would then get a different one.
+func TestWithoutItsReplicaATasksStepIsStoredAndNotReportedAsFinished(t *testing.T) {
+	t.Parallel()
+	primary, replica := startPair(t, testserver.Options{})
+	g := storetest.Open(t, "redis://"+primary.Addr+"?timeout=3s")
+	testserver.Eventually(t, "the replica", func() error { return g.Ready(t.Context()) })
+	var runs int
+	var stepErrs []error
+	task, err := dedup.NewTask(g, "pay", func(ctx context.Context, _ int) (int, error) {
+		charge, err := dedup.Step(ctx, "charge", func(context.Context, dedup.StepInfo) (int, error) {
+			runs++
+			replica.Freeze()
+			return runs, nil
+		})
+		stepErrs = append(stepErrs, err)
+		return charge, err
+	})
+	storetest.Must(t, err)
+	testserver.Eventually(t, "the step's run", func() error {
+		_, err := task.Do(t.Context(), "k", 0)
+		if runs == 0 {
+			return err
+		}
+		return nil
+	})
+	replica.Thaw()
+	if err := stepErrs[len(stepErrs)-1]; !errors.Is(err, dedup.ErrUnavailable) || !errors.Is(err, dedup.ErrUnknownOutcome) {
+		t.Errorf("a result that no replica has gave %v", err)
+	}
+
+	testserver.Eventually(t, "the task's end", func() error { return storetest.ErrOf(task.Do(t.Context(), "k", 0)) })
+	if runs != 1 {
+		t.Errorf("the step ran %d times, though the primary has its result", runs)
+	}
+}

@@ -113,6 +113,22 @@ func continuesTask(old, value []byte) bool {
 	return !slices.ContainsFunc(after.Steps, isNew)
 }
 
+// FinishesTaskStep reports whether value is an open task in which more steps have their outcome than in old.
+func FinishesTaskStep(old, value []byte) bool {
+	before, errBefore := DecodeTask(old)
+	after, errAfter := DecodeTask(value)
+	return errBefore == nil && errAfter == nil && after.IsOpen() && countFinished(after.Steps) > countFinished(before.Steps)
+}
+
+func countFinished(steps []Step) (finished int) {
+	for _, step := range steps {
+		if step.IsFinished() {
+			finished++
+		}
+	}
+	return finished
+}
+
 // HasOneWriter reports whether only one call ever writes value. That is not so for a state or a task, which a move copies between stores.
 func HasOneWriter(value []byte) bool {
 	t := tagOf(value)
@@ -158,15 +174,7 @@ func Follows(a, b []byte) bool {
 }
 
 // progress counts each step once for its start, and once for its outcome.
-func (r Journal) progress() (events int) {
-	for _, step := range r.Steps {
-		events++
-		if step.IsFinished() {
-			events++
-		}
-	}
-	return events
-}
+func (r Journal) progress() int { return len(r.Steps) + countFinished(r.Steps) }
 
 // Outranks reports whether a value that a store once acknowledged, and that has not expired,
 // should replace the different value that the store has now. holdsClaim says that the call which
