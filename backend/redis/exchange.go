@@ -40,15 +40,18 @@ func prepareRoute(v *view, namespaces []*namespace) route {
 }
 
 // exchange answers a batch in one round trip, or in two when it finds out that the server is old or sharded.
-func (p *primary) exchange(ctx context.Context, r route, ops []*storekit.Op) {
+// It reports false if running work may have got an answer that the route's replicas have not confirmed.
+func (p *primary) exchange(ctx context.Context, r route, ops []*storekit.Op) (isConfirmed bool) {
 	s := p.store
+	isConfirmed = true
 	for unanswered := ops; len(unanswered) > 0; {
 		r.dialect = p.dialect()
 		wasSharded := s.sharded.Load()
 		r.namesIndex = slices.ContainsFunc(unanswered, r.isIndexed)
 		// Operations can share a script only where all keys are on one server.
 		r.sharesScript = s.cluster == nil && !wasSharded
-		p.sendBatch(ctx, r, unanswered)
+		isPartConfirmed := p.sendBatch(ctx, r, unanswered)
+		isConfirmed = isConfirmed && isPartConfirmed
 		if r.namesIndex && !wasSharded && slices.ContainsFunc(unanswered, func(op *storekit.Op) bool { return isCrossSlot(op.Err) }) {
 			s.sharded.Store(true)
 			continue
@@ -62,11 +65,13 @@ func (p *primary) exchange(ctx context.Context, r route, ops []*storekit.Op) {
 			command := s.command(ctx, r, op)
 			_ = s.cluster.Process(ctx, command)
 			answer(op, replyOf(command))
+			isConfirmed = isConfirmed && r.replicas == 0
 		}
 		if op.Err != nil {
 			op.Err = p.explain(op.Err)
 		}
 	}
+	return isConfirmed
 }
 
 // mayChangeList reports whether op may put its record into a list, or take it out.
@@ -94,7 +99,7 @@ func (s *Store) command(ctx context.Context, r route, ops ...*storekit.Op) *gore
 	}
 }
 
-func (p *primary) sendBatch(ctx context.Context, r route, ops []*storekit.Op) {
+func (p *primary) sendBatch(ctx context.Context, r route, ops []*storekit.Op) (isConfirmed bool) {
 	s := p.store
 	singles, groups := ops, [][]*storekit.Op(nil)
 	if r.sharesScript && len(ops) > 1 {
@@ -110,24 +115,27 @@ func (p *primary) sendBatch(ctx context.Context, r route, ops []*storekit.Op) {
 	unconfirmed := p.roundTrip(ctx, r, ops, commands)
 	// The marker is named after the first key. Halving the batch confines a refusal to the keys that are at fault.
 	if half := len(ops) / 2; half > 0 && errors.Is(unconfirmed, errMarkerRefused) {
-		p.sendBatch(ctx, r, ops[:half])
-		p.sendBatch(ctx, r, ops[half:])
-		return
+		isFirstConfirmed := p.sendBatch(ctx, r, ops[:half])
+		isSecondConfirmed := p.sendBatch(ctx, r, ops[half:])
+		return isFirstConfirmed && isSecondConfirmed
 	}
 	for i, op := range singles {
 		answer(op, replyOf(commands[i]))
 	}
+	isConfirmed = true
 	for i, group := range groups {
-		p.answerShared(ctx, r, group, replyOf(commands[len(singles)+i]))
+		isGroupConfirmed := p.answerShared(ctx, r, group, replyOf(commands[len(singles)+i]))
+		isConfirmed = isConfirmed && isGroupConfirmed
 	}
 	if unconfirmed == nil {
-		return
+		return isConfirmed
 	}
 	for _, op := range ops {
 		if s.needsReplica(op, unconfirmed) || errors.Is(op.Err, errNotRun) {
 			answer(op, unconfirmed)
 		}
 	}
+	return false
 }
 
 // splitShared groups the operations that can go into one script. Each group has at least two.
@@ -160,22 +168,23 @@ func (r route) splitShared(ops []*storekit.Op) (singles []*storekit.Op, groups [
 }
 
 // answerShared gives each of ops its part of the reply to their shared script.
-func (p *primary) answerShared(ctx context.Context, r route, ops []*storekit.Op, reply any) {
+// It reports false if it has had to send them again, and the replicas have not confirmed that.
+func (p *primary) answerShared(ctx context.Context, r route, ops []*storekit.Op, reply any) (isConfirmed bool) {
 	if replies, ok := reply.([]any); ok && len(replies) == len(ops) {
 		for i, op := range ops {
 			answer(op, replies[i])
 		}
-		return
+		return true
 	}
 	// The server refuses the whole script if it forbids one key, or keeps them on several shards.
 	if err, _ := reply.(error); goredis.IsPermissionError(err) || isCrossSlot(err) {
 		r.sharesScript = false
-		p.sendBatch(ctx, r, ops)
-		return
+		return p.sendBatch(ctx, r, ops)
 	}
 	for _, op := range ops {
 		answer(op, reply)
 	}
+	return true
 }
 
 // roundTrip runs the commands for ops. Each command gets its own reply or error.

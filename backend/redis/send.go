@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"bytes"
 	"context"
 	"slices"
 	"time"
@@ -39,7 +40,7 @@ func (p *primary) send(ctx context.Context, ops []*storekit.Op) error {
 	}
 
 	sent := time.Now()
-	p.exchange(ctx, r, ops)
+	isConfirmed := p.exchange(ctx, r, ops)
 	if !slices.ContainsFunc(ops, func(op *storekit.Op) bool { return op.Err == nil }) {
 		return nil
 	}
@@ -50,15 +51,15 @@ func (p *primary) send(ctx context.Context, ops []*storekit.Op) error {
 	}
 	if after.incarnation == before.incarnation && s.replicasFor(after) > s.replicasFor(before) && !areDeletes(ops) {
 		r.replicas = s.replicasFor(after)
-		if err := p.confirmLate(ctx, r, ops); err != nil {
+		isConfirmed, err = p.confirmLate(ctx, r, ops)
+		if err != nil {
 			return err
 		}
 	}
 	if err := p.remember(ctx, before.incarnation, sent, ops); err != nil {
 		return err
 	}
-	hasSkippedReplica := r.replicas < s.replicasFor(before)
-	if hasSkippedReplica || s.isWithoutReplica(after) {
+	if !isConfirmed || r.replicas < s.replicasFor(before) {
 		p.withholdTaskSteps(ops)
 	}
 	return nil
@@ -68,22 +69,24 @@ func (p *primary) send(ctx context.Context, ops []*storekit.Op) error {
 // remembered, so as a rule the step does not run again. But a failover may lose them, so the task must not go on with their results.
 func (p *primary) withholdTaskSteps(ops []*storekit.Op) {
 	for _, op := range ops {
-		if op.Err == nil && op.Kind == storekit.Swap && record.FinishesTaskStep(op.Old, op.Value) {
+		// A swap that has missed keeps its answer. From that the attempt learns of its own withheld write, and can make the next.
+		stands := op.Err == nil && op.Kind == storekit.Swap && bytes.Equal(op.Current, op.Value)
+		if stands && record.FinishesTaskStep(op.Old, op.Value) {
 			answer(op, p.explain(errReplicaAway))
 		}
 	}
 }
 
 // confirmLate waits for replicas after a batch was answered, because its primary has turned out to have one.
-func (p *primary) confirmLate(ctx context.Context, r route, ops []*storekit.Op) error {
+func (p *primary) confirmLate(ctx context.Context, r route, ops []*storekit.Op) (isConfirmed bool, err error) {
 	unconfirmed := p.runReplicated(ctx, r, ops[0].Key, nil)
 	for _, op := range ops {
 		if unconfirmed != nil && op.Err == nil && p.store.needsReplica(op, unconfirmed) {
 			answer(op, explain(unconfirmed))
 		}
 	}
-	_, err := p.currentView(ctx) // the WAIT may have reached another server
-	return err
+	_, err = p.currentView(ctx) // the WAIT may have reached another server
+	return unconfirmed == nil, err
 }
 
 // admit fails the operations that are not safe now, and returns the others with their route.

@@ -285,38 +285,72 @@ func TestWithoutItsReplicaATaskIsNeitherCreatedNorClosed(t *testing.T) {
 	}
 }
 
-// A failover could lose the step's result, and another attempt would then get a different one.
-func TestWithoutItsReplicaATasksStepIsStoredAndNotReportedAsFinished(t *testing.T) {
+// A failover could lose a step's result, and another attempt would then get a different one.
+func TestWithoutItsReplicaATasksStepsAreStoredAndNotReportedAsFinished(t *testing.T) {
 	t.Parallel()
-	primary, replica := startPair(t, testserver.Options{})
-	g := storetest.Open(t, "redis://"+primary.Addr+"?timeout=3s")
-	testserver.Eventually(t, "the replica", func() error { return g.Ready(t.Context()) })
-	var runs int
-	var stepErrs []error
-	task, err := dedup.NewTask(g, "pay", func(ctx context.Context, _ int) (int, error) {
-		charge, err := dedup.Step(ctx, "charge", func(context.Context, dedup.StepInfo) (int, error) {
-			runs++
-			replica.Freeze()
-			return runs, nil
-		})
-		stepErrs = append(stepErrs, err)
-		return charge, err
-	})
-	storetest.Must(t, err)
-	testserver.Eventually(t, "the step's run", func() error {
-		_, err := task.Do(t.Context(), "k", 0)
-		if runs == 0 {
-			return err
-		}
-		return nil
-	})
-	replica.Thaw()
-	if err := stepErrs[len(stepErrs)-1]; !errors.Is(err, dedup.ErrUnavailable) || !errors.Is(err, dedup.ErrUnknownOutcome) {
-		t.Errorf("a result that no replica has gave %v", err)
-	}
+	for name, fault := range map[string]struct {
+		begin, end func(primary, replica *testserver.Redis)
+	}{
+		"the replica is frozen": {
+			func(_, replica *testserver.Redis) { replica.Freeze() },
+			func(_, replica *testserver.Redis) { replica.Thaw() },
+		},
+		"WAIT is forbidden": {
+			func(primary, _ *testserver.Redis) { primary.Do("acl", "setuser", "default", "-wait") },
+			func(primary, _ *testserver.Redis) { primary.Do("acl", "setuser", "default", "+wait") },
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			primary, replica := startPair(t, testserver.Options{})
+			g := storetest.Open(t, "redis://"+primary.Addr+"?timeout=3s")
+			var runs atomic.Int64
+			var errOuter, errInner error
 
-	testserver.Eventually(t, "the task's end", func() error { return storetest.ErrOf(task.Do(t.Context(), "k", 0)) })
-	if runs != 1 {
-		t.Errorf("the step ran %d times, though the primary has its result", runs)
+			// The inner step finishes while the outer one is running, so that two results are withheld in turn.
+			task, err := dedup.NewTask(g, "pay", func(ctx context.Context, _ int) (int64, error) {
+				_, errOuter = dedup.Step(ctx, "outer", func(context.Context, dedup.StepInfo) (int64, error) {
+					_, errInner = dedup.Step(ctx, "inner", func(context.Context, dedup.StepInfo) (int64, error) {
+						if runs.Load() == 0 {
+							fault.begin(primary, replica)
+						}
+						return runs.Add(1), nil
+					})
+					if runs.Load() == 0 {
+						return 0, errInner
+					}
+					return runs.Add(1), nil
+				})
+				return 0, errors.Join(errOuter, errInner)
+			})
+			storetest.Must(t, err)
+			do := func() error { return storetest.ErrOf(task.Do(t.Context(), "k", 0)) }
+			testserver.Eventually(t, "the steps' runs", func() error {
+				err := do()
+				if runs.Load() > 0 {
+					return nil
+				}
+				return err
+			})
+			fault.end(primary, replica)
+			for _, err := range []error{errInner, errOuter} {
+				if !errors.Is(err, dedup.ErrUnavailable) || !errors.Is(err, dedup.ErrUnknownOutcome) {
+					t.Errorf("a result that no replica has gave %v", err)
+				}
+			}
+
+			// An attempt that could not store its end would count as a death.
+			testserver.Eventually(t, "the attempt's error", func() error {
+				for pending, err := range task.Unfinished(t.Context()) {
+					return errors.Join(err, batchtest.Want(strings.Contains(pending.LastError, "replica")))
+				}
+				return errors.New("the task is not listed")
+			})
+			errInner = nil
+			testserver.Eventually(t, "the task's end", do)
+			if runs.Load() != 2 {
+				t.Errorf("the two steps ran %d times, though the primary has their results", runs.Load())
+			}
+		})
 	}
 }
