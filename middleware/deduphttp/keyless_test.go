@@ -90,3 +90,16 @@ func TestAClosedBodyIsNotTakenForOneWithoutAKey(t *testing.T) {
 		s.wantRuns(0)
 	})
 }
+
+// Only io.EOF itself ends a body. A reader that wraps it, as a decoder in outer middleware may, has broken off.
+func TestABodyThatBreaksOffWithAWrappedEOFIsRefused(t *testing.T) {
+	for _, opts := range [][]deduphttp.IdempotencyOption{nil, {deduphttp.OptionalKey(), deduphttp.KeyFrom(formField("id"))}} {
+		onSite(t, func(s *site) {
+			s.protect = deduphttp.Idempotency(s.g, user, opts...)
+			r := keyed("k")
+			r.ContentLength = -1
+			r.Body = io.NopCloser(io.MultiReader(strings.NewReader("id=7&item=t"), iotest.ErrReader(fmt.Errorf("decoding: %w", io.EOF))))
+			s.want(r, "400 unreadable-body")
+		})
+	}
+}

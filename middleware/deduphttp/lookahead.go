@@ -3,7 +3,6 @@ package deduphttp
 import (
 	"bytes"
 	"context"
-	"errors"
 	"io"
 	"net/http"
 
@@ -66,7 +65,7 @@ func (l *lookahead) Read(p []byte) (n int, err error) {
 func (l *lookahead) isOverLimit() bool { return int64(len(l.read)) > l.limit }
 
 // isAtEnd reports whether all of the body has been read.
-func (l *lookahead) isAtEnd() bool { return errors.Is(l.err, io.EOF) }
+func (l *lookahead) isAtEnd() bool { return isEnd(l.err) }
 
 // refusal is not nil if the function has met a body that is too large or broken.
 func (l *lookahead) refusal() error {

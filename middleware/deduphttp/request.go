@@ -131,10 +131,15 @@ func refusalForRead(err error) error {
 		return bodyTooLarge(over.Limit)
 	}
 	// Outer middleware may have read the body and closed it.
-	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, http.ErrBodyReadAfterClose) {
+	if err == nil || isEnd(err) || errors.Is(err, http.ErrBodyReadAfterClose) {
 		return nil
 	}
 	return newProblem(ProblemUnreadableBody)
+}
+
+// isEnd reports whether a body has been read in full.
+func isEnd(err error) bool {
+	return err == io.EOF //nolint:errorlint // a wrapped io.EOF means that the body broke off
 }
 
 // readAll is io.ReadAll, but it does not need twice the size of a large body whose length is declared.
