@@ -31,12 +31,18 @@ type Observer struct {
 
 // NewObserver returns one that reports to own, or if that is nil to the observers of the Deduper, if that has any.
 func NewObserver(consumer string, own dedup.Observer, deduper any) *Observer {
-	o := &Observer{origin: call.Origin{Consumer: consumer}, observe: own}
+	o := &Observer{origin: call.Origin{Consumer: consumer}}
 	guard, hasObservers := deduper.(interface {
 		Observe(context.Context, dedup.Event)
 	})
-	if own == nil && hasObservers {
-		o.observe = guard.Observe
+	switch {
+	case own != nil:
+		o.observe = func(ctx context.Context, event dedup.Event) {
+			event.Start = time.Now()
+			own(ctx, event)
+		}
+	case hasObservers:
+		o.observe = guard.Observe // which reads the clock only if someone listens
 	}
 	return o
 }
@@ -44,14 +50,13 @@ func NewObserver(consumer string, own dedup.Observer, deduper any) *Observer {
 // Under returns a child of ctx in which the events of a Guard name the consumer.
 func (o *Observer) Under(ctx context.Context) context.Context { return o.origin.Under(ctx) }
 
-// Report fills in the event's operation, consumer and time.
+// Report fills in the event's operation and consumer.
 func (o *Observer) Report(ctx context.Context, event dedup.Event) {
 	if o.observe == nil {
 		return
 	}
 	event.Op = dedup.OpMessage
 	event.Consumer = o.origin.Consumer
-	event.Start = time.Now()
 	o.observe(ctx, event)
 }
 
