@@ -8,7 +8,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -48,7 +47,7 @@ type rig struct {
 	takeOverAfter time.Duration
 
 	tally brokertest.Tally
-	log   rigLog
+	log   brokertest.Transcript
 }
 
 // everyDelivery runs each delivery, so that a test sees the repeats that a Guard would hide.
@@ -293,21 +292,4 @@ func cutOnce(text string, before func()) (_ testserver.Filter, cut func() bool) 
 		conn.Cut()
 		return nil
 	}, done.Load
-}
-
-type rigLog struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-func (l *rigLog) Write(line []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.Write(line)
-}
-
-func (l *rigLog) String() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.text.String()
 }

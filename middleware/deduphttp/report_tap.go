@@ -72,8 +72,7 @@ func (b *bodyTap) Whole() (content []byte, ok bool) {
 func serveWatched(next http.Handler, w http.ResponseWriter, r *http.Request, o *outcome.Outcome, answer *outcome.Response) {
 	answer.Header = w.Header()
 	noteStatus := func(status int) {
-		isInterim := status < http.StatusOK && status != http.StatusSwitchingProtocols
-		if answer.Status == 0 && !isInterim {
+		if answer.Status == 0 && !isInterim(status) {
 			answer.Status = status
 			o.CheckPanic(status)
 		}

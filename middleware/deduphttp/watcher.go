@@ -122,9 +122,13 @@ func missesLength(status int, announced, size int64) bool {
 	return announced >= 0 && size != announced && status != http.StatusNoContent && status != http.StatusNotModified
 }
 
+// isInterim reports whether another status follows this one.
+func isInterim(status int) bool {
+	return status < http.StatusOK && status != http.StatusSwitchingProtocols
+}
+
 func (w *watcher) WriteHeader(status int) {
-	isInterim := status < http.StatusOK && status != http.StatusSwitchingProtocols
-	if !isInterim {
+	if !isInterim(status) {
 		w.commit(status)
 	}
 	w.client.WriteHeader(status)

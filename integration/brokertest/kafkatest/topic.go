@@ -4,8 +4,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"strings"
-	"sync"
 	"testing"
 
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -24,27 +22,7 @@ type Topic struct {
 	ID      string // its name
 	Deduper mq.Deduper
 	Ran     brokertest.Tally
-	Logged  Transcript
-}
-
-// A Transcript keeps what a consumer logs.
-type Transcript struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-// Write adds a line.
-func (s *Transcript) Write(line []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.text.Write(line)
-}
-
-// Count says how often a phrase was logged.
-func (s *Transcript) Count(phrase string) int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return strings.Count(s.text.String(), phrase)
+	Logged  brokertest.Transcript
 }
 
 // Await waits until something has happened.
