@@ -10,7 +10,7 @@ require (
 	github.com/gofiber/fiber/v3 v3.7.0
 	github.com/labstack/echo/v4 v4.16.6
 	github.com/labstack/echo/v5 v5.4.7
-	github.com/dedup/dedup v0.0.0-20270102150802-3aa67a9e52d6
+	github.com/dedup/dedup v0.0.0-20270102153236-db96bd87607a
 	github.com/dedup/dedup/middleware/dedupecho v0.0.0
 	github.com/dedup/dedup/middleware/dedupecho4 v0.0.0
 	github.com/dedup/dedup/middleware/dedupfiber v0.0.0

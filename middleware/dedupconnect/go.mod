@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	connectrpc.com/connect v1.21.1
-	github.com/dedup/dedup v0.0.0-20270102150802-3aa67a9e52d6
+	github.com/dedup/dedup v0.0.0-20270102153236-db96bd87607a
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20260803160001-6ac0973c030d
 	google.golang.org/protobuf v1.36.11
 )

@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/labstack/echo/v5 v5.4.7
-	github.com/dedup/dedup v0.0.0-20270102150802-3aa67a9e52d6
+	github.com/dedup/dedup v0.0.0-20270102153236-db96bd87607a
 )
 
 require github.com/felixge/httpsnoop v1.1.0 // indirect

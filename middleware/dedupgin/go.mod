@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/gin-gonic/gin v1.12.0
-	github.com/dedup/dedup v0.0.0-20270102150802-3aa67a9e52d6
+	github.com/dedup/dedup v0.0.0-20270102153236-db96bd87607a
 )
 
 require (
