@@ -24,18 +24,45 @@ func LostReplies(t *testing.T, addr string, open func(t *testing.T, addr string)
 	undisturbed := newLossyRun(t, addr, open, 0, false)
 	storetest.Must(t, errors.Join(newLossyRun(t, addr, open, 0, false).run(), undisturbed.run()))
 
-	var wg sync.WaitGroup
+	var losses []loss
 	for request := range undisturbed.requests.Load() {
-		for _, cut := range []bool{true, false} {
-			r := newLossyRun(t, addr, open, request+1, cut)
-			wg.Go(func() {
-				if err := r.run(); err != nil || !r.lost.Load() {
-					t.Errorf("losing reply %d (lost: %v, connection cut: %v): %v", request+1, r.lost.Load(), cut, err)
-				}
-			})
-		}
+		losses = append(losses, loss{request + 1, true}, loss{request + 1, false})
+	}
+	// The proxy counts chunks, and now and then a run has one fewer. It then never comes to the last, and is made again.
+	for round := 0; round < 3 && len(losses) > 0; round++ {
+		losses = tryLosses(t, addr, open, losses)
+	}
+	for _, l := range losses {
+		t.Errorf("no run has lost reply %d (connection cut: %v)", l.request, l.cut)
+	}
+}
+
+// A loss names the request whose reply is lost, from 1, and says whether its connection is cut too.
+type loss struct {
+	request int32
+	cut     bool
+}
+
+// tryLosses makes a run for each loss, and returns those whose runs made too few requests to come to it.
+func tryLosses(t *testing.T, addr string, open func(*testing.T, string) backend.Store, losses []loss) (unreached []loss) {
+	var wg sync.WaitGroup
+	var mu sync.Mutex
+	for _, l := range losses {
+		r := newLossyRun(t, addr, open, l.request, l.cut)
+		wg.Go(func() {
+			err := r.run()
+			switch {
+			case err == nil && r.requests.Load() < l.request:
+				mu.Lock()
+				defer mu.Unlock()
+				unreached = append(unreached, l)
+			case err != nil || !r.lost.Load():
+				t.Errorf("losing reply %d (lost: %v, connection cut: %v): %v", l.request, r.lost.Load(), l.cut, err)
+			}
+		})
 	}
 	wg.Wait()
+	return unreached
 }
 
 // A lossyRun is a Guard behind a proxy that loses the reply to one of its requests.
