@@ -45,6 +45,7 @@ type contender struct {
 
 type figures struct {
 	perSecond float64
+	cpu       time.Duration // of the client and the servers together, for each call
 	p99       time.Duration
 	allocs    float64 // in the whole process, for each call
 }
@@ -54,16 +55,12 @@ type field struct {
 	b          *testing.B
 	contenders []contender
 	reset      func() // before each turn, unless nil
+	// mostCallers, unless 0, leaves out the runs with more callers, which large inputs and pure computation do not need.
+	mostCallers int
 }
 
 func (f *field) add(name string, work call) {
-	f.contenders = append(f.contenders, contender{name, func(callers int) figures { return measure(f.b, callers, false, work) }})
-}
-
-// addGuard also runs the work under contexts that can be cancelled, as a request's can.
-func (f *field) addGuard(name string, work call) {
-	f.add(name, work)
-	f.contenders = append(f.contenders, contender{name + ", cancellable", func(callers int) figures { return measure(f.b, callers, true, work) }})
+	f.contenders = append(f.contenders, contender{name, func(callers int) figures { return measure(f.b, callers, work) }})
 }
 
 // compare gives the contenders turns one after another, so that a change in the
@@ -72,11 +69,14 @@ func (f *field) compare() {
 	if *only != "" {
 		f.contenders = slices.DeleteFunc(f.contenders, func(c contender) bool { return c.name != *only })
 	}
-	fmt.Printf("\n%-36s %7s %9s %7s %13s %9s %7s\n", f.b.Name(), "callers", "calls/s", "ratio", "range", "p99", "allocs")
+	fmt.Printf("\n%-44s %7s %9s %s %9s %7s\n", f.b.Name(), "callers", "calls/s", ratioColumns, "p99", "allocs")
 	for text := range strings.SplitSeq(*callerCounts, ",") {
 		callers, err := strconv.Atoi(text)
 		if err != nil || callers < 1 {
 			f.b.Fatalf("-callers has %q", text)
+		}
+		if f.mostCallers != 0 && callers > f.mostCallers {
+			continue
 		}
 		turns := make([][]figures, len(f.contenders))
 		for round := range 1 + *rounds {
@@ -91,19 +91,45 @@ func (f *field) compare() {
 			}
 		}
 		for i, c := range f.contenders {
-			var ratios []float64
-			for round, got := range turns[i] {
-				ratios = append(ratios, got.perSecond/turns[0][round].perSecond)
-			}
-			ratio := median(ratios, func(r float64) float64 { return r })
-			f.note(c.name, callers, ratio)
-			fmt.Printf("  %-34s %7d %9.0f %6.2f× %6.2f–%-6.2f %9v %7.1f\n", c.name, callers,
-				median(turns[i], func(f figures) float64 { return f.perSecond }),
-				ratio, slices.Min(ratios), slices.Max(ratios),
+			ratio := ratioOf(turns[i], turns[0])
+			f.note(c.name, callers, ratio.rate)
+			fmt.Printf("  %-42s %7d %9.0f %v %9v %7.1f\n", c.name, callers,
+				median(turns[i], func(f figures) float64 { return f.perSecond }), ratio,
 				median(turns[i], func(f figures) time.Duration { return f.p99 }).Round(100*time.Nanosecond),
 				median(turns[i], func(f figures) float64 { return f.allocs }))
 		}
 	}
+}
+
+// A ratio compares a contender with the yardstick, round by round. Above 1, the contender is the better one.
+type ratio struct {
+	rate, lowest, highest float64       // of the contender's rate over the yardstick's
+	cpu                   time.Duration // the contender's own
+	thrift                float64       // the yardstick's CPU time over the contender's
+}
+
+// ratioColumns is the heading of what a ratio prints.
+const ratioColumns = "  ratio         range       CPU CPU ratio"
+
+func ratioOf(turns, yardstick []figures) ratio {
+	var rates, thrifts []float64
+	for round, got := range turns {
+		rates = append(rates, got.perSecond/yardstick[round].perSecond)
+		thrifts = append(thrifts, float64(yardstick[round].cpu)/float64(got.cpu))
+	}
+	itself := func(r float64) float64 { return r }
+	return ratio{
+		rate: median(rates, itself), lowest: slices.Min(rates), highest: slices.Max(rates),
+		cpu: median(turns, func(f figures) time.Duration { return f.cpu }), thrift: median(thrifts, itself),
+	}
+}
+
+func (r ratio) String() string {
+	rates := fmt.Sprintf("%6.2f× %6.2f–%-6.2f", r.rate, r.lowest, r.highest)
+	if r.cpu == 0 {
+		return fmt.Sprintf("%s %9s %9s", rates, "-", "-")
+	}
+	return fmt.Sprintf("%s %7.1fµs %8.2f×", rates, float64(r.cpu)/float64(time.Microsecond), r.thrift)
 }
 
 // note adds a line of JSON to the file that the chart is drawn from.
@@ -125,7 +151,8 @@ func median[T any, N cmp.Ordered](all []T, of func(T) N) N {
 var turnsTaken int
 
 // measure has each caller make one call after another, on keys that nobody has used.
-func measure(b *testing.B, callers int, cancellable bool, work call) figures {
+// Their contexts can be cancelled, as a request's can.
+func measure(b *testing.B, callers int, work call) figures {
 	var (
 		wg            sync.WaitGroup
 		over          atomic.Bool
@@ -136,15 +163,13 @@ func measure(b *testing.B, callers int, cancellable bool, work call) figures {
 	)
 	turnsTaken++
 	runtime.GC()
+	cpuBefore := readCPU()
 	runtime.ReadMemStats(&before)
 	began := time.Now()
 	defer time.AfterFunc(*turnLength, func() { over.Store(true) }).Stop()
 	for caller := range callers {
 		wg.Go(func() {
-			ctx, cancel := context.Background(), func() {}
-			if cancellable {
-				ctx, cancel = context.WithCancel(ctx)
-			}
+			ctx, cancel := context.WithCancel(context.Background())
 			defer cancel()
 			prefix := fmt.Appendf(make([]byte, 0, 64), "order-%d-%d-", turnsTaken, caller)
 			var timed []time.Duration
@@ -170,9 +195,15 @@ func measure(b *testing.B, callers int, cancellable bool, work call) figures {
 	wg.Wait()
 	elapsed := time.Since(began)
 	runtime.ReadMemStats(&after)
+	cpu := readCPU().since(cpuBefore)
 	if b.Failed() {
 		b.FailNow()
 	}
 	slices.Sort(latencies)
-	return figures{float64(total) / elapsed.Seconds(), latencies[len(latencies)*99/100], float64(after.Mallocs-before.Mallocs) / float64(total)}
+	return figures{
+		perSecond: float64(total) / elapsed.Seconds(),
+		cpu:       cpu / time.Duration(total),
+		p99:       latencies[len(latencies)*99/100],
+		allocs:    float64(after.Mallocs-before.Mallocs) / float64(total),
+	}
 }

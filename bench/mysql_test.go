@@ -35,6 +35,6 @@ func onMySQL(b *testing.B, delay time.Duration) {
 		must(b, errOf(db.ExecContext(b.Context(), `TRUNCATE dedup_records`)))
 	}}
 	f.add("INSERT", func(ctx context.Context, key string) error { return errOf(insert.ExecContext(ctx, key, owner())) })
-	f.addGuard("Acquire", acquire(g))
+	f.add("Acquire", acquire(g))
 	f.compare()
 }

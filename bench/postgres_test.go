@@ -34,6 +34,6 @@ func onPostgres(b *testing.B, delay time.Duration, prepare string) {
 		tag, err := pool.Exec(ctx, `INSERT INTO locks VALUES ($1, $2, now() + interval '1 minute') ON CONFLICT DO NOTHING`, key, []byte(owner()))
 		return expect(tag.RowsAffected() == 1, err)
 	})
-	f.addGuard("Acquire", acquire(g))
+	f.add("Acquire", acquire(g))
 	f.compare()
 }

@@ -14,6 +14,6 @@ func BenchmarkRedisReady(b *testing.B) {
 		}
 		return f.client.Del(ctx, key).Err()
 	})
-	f.addGuard("Ready", func(ctx context.Context, _ string) error { return f.guard.Ready(ctx) })
+	f.add("Ready", func(ctx context.Context, _ string) error { return f.guard.Ready(ctx) })
 	f.compare()
 }

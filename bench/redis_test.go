@@ -45,7 +45,7 @@ func setNX(client goredis.Cmdable) call {
 func BenchmarkRedisAcquire(b *testing.B) {
 	f := onRedis(b)
 	f.add("go-redis SetNX", setNX(f.client))
-	f.addGuard("Acquire", acquire(f.guard))
+	f.add("Acquire", acquire(f.guard))
 	f.add("Acquire, batching=false", acquire(storetest.Open(b, "redis://"+f.server.Addr+"?batching=false")))
 
 	locks := redsync.New(redsyncpool.NewPool(f.client))
@@ -69,7 +69,7 @@ func BenchmarkRedisPipelined(b *testing.B) {
 		return ru.Do(ctx, ru.B().Set().Key(key).Value(owner()).Nx().Px(ttl).Build()).Error()
 	})
 
-	f.addGuard("Acquire", acquire(f.guard))
+	f.add("Acquire", acquire(f.guard))
 	f.compare()
 }
 
@@ -103,7 +103,7 @@ func BenchmarkRedisFirstDo(b *testing.B) {
 		}
 		return expect(recordScript.Run(ctx, f.client, []string{key}, me, result, (24 * time.Hour).Milliseconds()).Bool())
 	})
-	f.addGuard("Do", firstDo(f.guard))
+	f.add("Do", firstDo(f.guard))
 	f.compare()
 }
 
@@ -124,7 +124,7 @@ func BenchmarkRedisReplay(b *testing.B) {
 		stored, err := f.client.Get(ctx, key).Bytes()
 		return expect(len(stored) == len(result), err)
 	})
-	f.addGuard("Do", func(ctx context.Context, _ string) error {
+	f.add("Do", func(ctx context.Context, _ string) error {
 		r, err := dedup.Do(ctx, f.guard, done[rand.N(len(done))], produce)
 		return expect(r.Replayed && len(r.Value) == len(result), err)
 	})
@@ -141,7 +141,7 @@ func BenchmarkRedisToken(b *testing.B) {
 		deleted, err := f.client.Del(ctx, key).Result()
 		return expect(deleted == 1, err)
 	})
-	f.addGuard("Issue, then Consume", func(ctx context.Context, subject string) error {
+	f.add("Issue, then Consume", func(ctx context.Context, subject string) error {
 		token, err := f.guard.Issue(ctx, subject)
 		if err != nil {
 			return err
@@ -161,7 +161,7 @@ func BenchmarkRedisAway(b *testing.B) {
 			defer client.Close()
 			f := field{b: b, reset: func() { server.Do("flushall") }}
 			f.add("SetNX, pool of 200", setNX(client))
-			f.addGuard("Acquire", acquire(storetest.Open(b, "redis://"+addr)))
+			f.add("Acquire", acquire(storetest.Open(b, "redis://"+addr)))
 			f.compare()
 		})
 	}

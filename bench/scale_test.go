@@ -89,7 +89,7 @@ func BenchmarkWaiters(b *testing.B) {
 func BenchmarkHotKey(b *testing.B) {
 	f := onRedis(b)
 	for _, hot := range []bool{false, true} {
-		got := measure(b, 10_000, false, func(ctx context.Context, key string) error {
+		got := measure(b, 10_000, func(ctx context.Context, key string) error {
 			if hot {
 				key = "hot"
 			}

@@ -18,7 +18,7 @@ import (
 func BenchmarkSQLiteAcquire(b *testing.B) {
 	peer, f := newSQLitePeer(b), field{b: b}
 	f.add("INSERT ... ON CONFLICT", func(ctx context.Context, key string) error { return peer.claim(ctx, key, owner()) })
-	f.addGuard("Acquire", acquire(storetest.Open(b, storetest.SQLiteURL(b))))
+	f.add("Acquire", acquire(storetest.Open(b, storetest.SQLiteURL(b))))
 	f.compare()
 }
 
@@ -31,7 +31,7 @@ func BenchmarkSQLiteDo(b *testing.B) {
 		}
 		return changesOneRow(peer.update.ExecContext(ctx, result, time.Now().Add(time.Hour).UnixMicro(), key, []byte(me)))
 	})
-	f.addGuard("Do", firstDo(storetest.Open(b, storetest.SQLiteURL(b))))
+	f.add("Do", firstDo(storetest.Open(b, storetest.SQLiteURL(b))))
 	f.compare()
 }
 

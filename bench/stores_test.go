@@ -32,7 +32,7 @@ func BenchmarkEtcdAcquire(b *testing.B) {
 	g := storetest.Open(b, "etcd://"+addr+"?lock_ttl=1h")
 	f := field{b: b}
 	f.add("Mutex.TryLock", func(ctx context.Context, key string) error { return concurrency.NewMutex(session, key).TryLock(ctx) })
-	f.addGuard("Acquire", func(ctx context.Context, key string) error { return errOf(g.Acquire(ctx, key)) })
+	f.add("Acquire", func(ctx context.Context, key string) error { return errOf(g.Acquire(ctx, key)) })
 	f.compare()
 }
 
@@ -45,7 +45,7 @@ func BenchmarkZooKeeperAcquire(b *testing.B) {
 	g, acl := storetest.Open(b, "zk://"+addr+"?lock_ttl=1h"), gozk.WorldACL(gozk.PermAll)
 	f := field{b: b}
 	f.add("zk.NewLock", func(_ context.Context, key string) error { return gozk.NewLock(conn, "/"+key, acl).Lock() })
-	f.addGuard("Acquire", func(ctx context.Context, key string) error { return errOf(g.Acquire(ctx, key)) })
+	f.add("Acquire", func(ctx context.Context, key string) error { return errOf(g.Acquire(ctx, key)) })
 	f.compare()
 }
 
@@ -61,7 +61,7 @@ func BenchmarkMemoryAcquire(b *testing.B) {
 		duplicate, err := repository.IsDuplicate(ctx, key)
 		return expect(!duplicate, err)
 	})
-	f.addGuard("Acquire", func(ctx context.Context, key string) error { return errOf(g.Acquire(ctx, key)) })
+	f.add("Acquire", func(ctx context.Context, key string) error { return errOf(g.Acquire(ctx, key)) })
 	alone := storetest.New(b, storekit.New(storekit.Config{Send: forget, InProcess: true}))
 	f.add("the Guard without a store", func(ctx context.Context, key string) error { return errOf(alone.Acquire(ctx, key)) })
 	wrapped := storetest.New(b, struct{ backend.Store }{storetest.OpenStore(b, "memory://")}, dedup.WithLockTTL(window))

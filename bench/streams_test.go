@@ -51,6 +51,8 @@ type meter struct {
 	stop    context.CancelFunc
 
 	began, ended time.Time
+	cpuAtStart   cpuReading
+	cpu          time.Duration
 }
 
 // around counts so many messages once handle has succeeded for them.
@@ -59,6 +61,7 @@ func (m *meter) around(messages int, handle func() error) error {
 	err := handle()
 	if err == nil && m.handled.Add(int64(messages)) == m.want {
 		m.ended = time.Now()
+		m.cpu = readCPU().since(m.cpuAtStart)
 		m.stop()
 	}
 	return err
@@ -73,17 +76,20 @@ type consumer struct {
 	consume        func(ctx context.Context, m *meter) error
 }
 
-func (c consumer) turn(b *testing.B) (perSecond float64) {
+func (c consumer) turn(b *testing.B) figures {
 	ctx, stop := context.WithTimeout(b.Context(), 5*time.Minute)
 	defer stop()
 	m := &meter{want: int64(c.runs), stop: stop}
-	m.begin = sync.OnceFunc(func() { m.began = time.Now() })
+	m.begin = sync.OnceFunc(func() {
+		m.cpuAtStart = readCPU()
+		m.began = time.Now()
+	})
 	runtime.GC()
 	must(b, c.consume(ctx, m))
 	if got := m.handled.Load(); got != m.want {
 		b.Fatalf("%s handled %d messages, want %d", c.name, got, m.want)
 	}
-	return float64(c.messages) / m.ended.Sub(m.began).Seconds()
+	return figures{perSecond: float64(c.messages) / m.ended.Sub(m.began).Seconds(), cpu: m.cpu / time.Duration(c.messages)}
 }
 
 // race gives the consumers turns one after another, and prints medians over the rounds. The first is the yardstick.
@@ -91,22 +97,17 @@ func race(b *testing.B, reset func(), consumers ...consumer) {
 	if *only != "" {
 		consumers = slices.DeleteFunc(consumers, func(c consumer) bool { return c.name != *only })
 	}
-	rates := make([][]float64, len(consumers))
+	turns := make([][]figures, len(consumers))
 	for round := range *rounds {
 		for i := range consumers {
 			i = (i + round) % len(consumers)
 			reset()
-			rates[i] = append(rates[i], consumers[i].turn(b))
+			turns[i] = append(turns[i], consumers[i].turn(b))
 		}
 	}
-	same := func(f float64) float64 { return f }
-	fmt.Printf("\n%-52s %10s %7s %13s\n", b.Name(), "messages/s", "ratio", "range")
+	fmt.Printf("\n%-52s %10s %s\n", b.Name(), "messages/s", ratioColumns)
 	for i, c := range consumers {
-		var ratios []float64
-		for round, rate := range rates[i] {
-			ratios = append(ratios, rate/rates[0][round])
-		}
-		fmt.Printf("  %-50s %10.0f %6.2f× %6.2f–%.2f\n", c.name, median(rates[i], same), median(ratios, same), slices.Min(ratios), slices.Max(ratios))
+		fmt.Printf("  %-50s %10.0f %v\n", c.name, median(turns[i], func(f figures) float64 { return f.perSecond }), ratioOf(turns[i], turns[0]))
 	}
 }
 

@@ -53,7 +53,7 @@ func tasksOnPostgres(b *testing.B, delay time.Duration, note string) {
 		must(b, errOf(conn.Exec(b.Context(), `TRUNCATE dedup_records, dbos.workflow_status CASCADE`)))
 	}}
 	f.add("DBOS workflow", runWorkflow(b, url, in))
-	f.addGuard("Task.Do", doTask(b, storetest.Open(b, url), in))
+	f.add("Task.Do", doTask(b, storetest.Open(b, url), in))
 	f.compare()
 }
 
