@@ -40,8 +40,6 @@ const (
 // IsBulk reports whether op is large enough to be a bulk write, if it is made as a Begun call.
 func (op *Op) IsBulk() bool { return op.size() >= bulkSize }
 
-func (op *Op) size() int { return len(op.Old) + len(op.Value) }
-
 func (op *Op) hasWritten() bool {
 	return op.Err == nil && op.Value != nil && bytes.Equal(op.Current, op.Value)
 }
