@@ -2,6 +2,7 @@ package redis
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -38,15 +39,14 @@ var (
 )
 
 // command returns the command for an operation that changes no list.
-func (d *dialect) command(ctx context.Context, op *storekit.Op) *goredis.Cmd {
+func (d *dialect) command(ctx context.Context, op *storekit.Op) goredis.Cmder {
 	name := nameOf(op.Key)
 	switch op.Kind {
 	case storekit.Create:
 		if d.create != "" {
 			return goredis.NewCmd(ctx, "eval", d.create, 1, name, op.Value, millis(op.TTL))
 		}
-		// With GET, a resent SET tells the winner that it won. SETNX would say no.
-		return goredis.NewCmd(ctx, "set", name, op.Value, "nx", "get", "px", millis(op.TTL))
+		return bareClaim(ctx, op)
 	case storekit.Swap:
 		return goredis.NewCmd(ctx, "eval", d.swap, 1, name, op.Old, op.Value, ttlOf(op))
 	case storekit.Delete:
@@ -98,8 +98,8 @@ func (c *dialectChooser) dialect() *dialect {
 	}
 }
 
-// learnDialect examines a batch that was sent in d. It returns the operations that the server
-// did not understand, and so did not run.
+// learnDialect examines a batch that was sent in d. It returns the operations that must be sent again in
+// another dialect: those that the server did not understand, and the bare claims that it has refused.
 func (c *dialectChooser) learnDialect(d *dialect, ops []*storekit.Op) (again []*storekit.Op) {
 	failed := false
 	for _, op := range ops {
@@ -109,6 +109,8 @@ func (c *dialectChooser) learnDialect(d *dialect, ops []*storekit.Op) (again []*
 		failed = true
 		if d != plainDialect && isTooOld(op.Err) {
 			c.isOld.Store(true)
+			again = append(again, op)
+		} else if errors.Is(op.Err, errUnusualReply) {
 			again = append(again, op)
 		}
 	}

@@ -24,7 +24,7 @@ package redis
 //	primary.go      polls INFO, and keeps the latest answer as a view
 //	incarnation.go  notices a restart or a failover, and holds new calls back after it
 //	namespace.go    the keys through which processes tell each other of a restoration or an index
-//	exchange.go     turns operations into commands (dialect.go, scripts.go), and replies into answers
+//	exchange.go     turns operations into commands (dialect.go, claim.go, scripts.go), and replies into answers
 //	replicas.go     waits for replicas to confirm the batch
 //	restore.go      remembers the batch's writes, and makes them again on a server that has lost them
 //

@@ -39,7 +39,7 @@ func prepareRoute(v *view, namespaces []*namespace) route {
 	return r
 }
 
-// exchange answers a batch in one round trip, or in two when it finds out that the server is old or sharded.
+// exchange answers a batch in one round trip, or in two when it finds out that the server is old or sharded, or refuses a claim.
 // It reports false if running work may have got an answer that the route's replicas have not confirmed.
 func (p *primary) exchange(ctx context.Context, r route, ops []*storekit.Op) (isConfirmed bool) {
 	s := p.store
@@ -88,7 +88,7 @@ func mayChangeList(op *storekit.Op) bool {
 func (r route) isIndexed(op *storekit.Op) bool { return r.readsIndex || mayChangeList(op) }
 
 // command returns one command for ops. If there are several, they must be a group from [route.splitShared].
-func (s *Store) command(ctx context.Context, r route, ops ...*storekit.Op) *goredis.Cmd {
+func (s *Store) command(ctx context.Context, r route, ops ...*storekit.Op) goredis.Cmder {
 	switch {
 	case r.isIndexed(ops[0]):
 		return s.indexedCommand(ctx, r, ops...)
@@ -131,6 +131,9 @@ func (p *primary) sendBatch(ctx context.Context, r route, ops []*storekit.Op) (i
 		return isConfirmed
 	}
 	for _, op := range ops {
+		if errors.Is(op.Err, errUnusualReply) {
+			continue // it is sent again, and is confirmed then
+		}
 		if s.needsReplica(op, unconfirmed) || errors.Is(op.Err, errNotRun) {
 			answer(op, unconfirmed)
 		}
@@ -205,10 +208,13 @@ func (p *primary) roundTrip(ctx context.Context, r route, ops []*storekit.Op, co
 
 // replyOf returns a command's value or error, or nil for the nil reply.
 func replyOf(command goredis.Cmder) any {
+	if claim, ok := command.(*goredis.RawCmd); ok {
+		return replyOfBareClaim(claim)
+	}
 	value, err := command.(*goredis.Cmd).Result()
 	switch {
 	case err == nil && value == nil:
-		return errNotRun // a hook has swallowed the command, which must not look like the nil reply of a claim that won
+		return errNotRun // a hook has swallowed the command, which must not look like the nil reply
 	case err == nil || err == goredis.Nil: //nolint:errorlint // a failed Sentinel lookup wraps Nil, and is no win
 		return value
 	}
@@ -232,6 +238,8 @@ func answer(op *storekit.Op, reply any) {
 		}
 	case string:
 		op.Current = []byte(reply)
+	case []byte:
+		op.Current = reply
 	case error:
 		op.Err = reply
 	default:

@@ -163,10 +163,10 @@ func TestAClaimIsABareSetOnceAScriptHasRun(t *testing.T) {
 	store := redis.New(server.Admin, redis.Options{})
 	server.Do("lpush", "list", "item")
 	for _, key := range []string{"script", "a", "b", "list", "script-again", "c", "d"} {
-		_, _ = store.Create(t.Context(), key, []byte("v"), time.Hour) // the one on the list fails
+		_, _ = store.Create(t.Context(), key, []byte("v"), time.Hour) // the one on the list fails, and fails again as a script
 	}
-	if stats := fmt.Sprint(server.Do("info", "commandstats")); !strings.Contains(stats, "cmdstat_eval:calls=2,") {
-		t.Errorf("want two scripts in %s", stats)
+	if stats := fmt.Sprint(server.Do("info", "commandstats")); !strings.Contains(stats, "cmdstat_eval:calls=3,") {
+		t.Errorf("want three scripts in %s", stats)
 	}
 }
 
