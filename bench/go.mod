@@ -47,6 +47,8 @@ require (
 	google.golang.org/protobuf v1.36.11
 )
 
+require github.com/rabbitmq/amqp091-go v1.17.0
+
 require (
 	dario.cat/mergo v1.0.2 // indirect
 	filippo.io/edwards25519 v1.2.0 // indirect
