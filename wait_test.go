@@ -2,6 +2,8 @@ package dedup_test
 
 import (
 	"context"
+	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -115,6 +117,62 @@ func TestWaiterLooksOnceMoreBeforeItGivesUp(t *testing.T) {
 		inWorld(t, func(w *world) {
 			defer w.occupy(w.rival, takes(4950*time.Millisecond, nil), nil)()
 			must(w, errOf(w.g.Once(w.ctx, "k", takes(0, errWork), dedup.Wait(5*time.Second))))
+		})
+	}
+}
+
+func TestWaiterLearnsOfAResultSoonAfterASecondOfWork(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.net.always(fate{there: time.Millisecond})
+		late := make([]time.Duration, 101)
+		for i := range late {
+			key, work := strconv.Itoa(i), 950*time.Millisecond+time.Duration(i)*time.Millisecond
+			began := time.Now()
+			awaitWork := start(func() error { return errOf(w.rival.Once(w.ctx, key, takes(work, nil))) })
+			must(w, errOf(w.g.Once(w.ctx, key, takes(0, errWork), dedup.Wait(time.Minute))))
+			late[i] = time.Since(began) - work
+			must(w, awaitWork())
+		}
+		slices.Sort(late)
+		if median, worst := late[len(late)/2], slices.Max(late); median > 25*time.Millisecond || worst > 55*time.Millisecond {
+			w.Errorf("late by %v at the median, and by %v at worst", median, worst)
+		}
+	})
+}
+
+func TestPollsAreFrequentOnlyWhileThatIsUsefulAndCheap(t *testing.T) {
+	const slow, brisk = 7, 28 // polls of each key in a second, with pauses of 100 to 200 ms and of 25 to 50 ms
+	for name, c := range map[string]struct {
+		keys        int
+		roundTrip   time.Duration
+		after       time.Duration
+		least, most int
+	}{
+		"a few keys":                 {keys: 20, roundTrip: time.Millisecond, least: brisk - 5, most: brisk},
+		"a long wait":                {keys: 20, roundTrip: time.Millisecond, after: time.Minute, least: slow - 1, most: slow},
+		"many keys on a quick store": {keys: 2000, least: slow - 1, most: slow},
+		"a few keys on a slow store": {keys: 20, roundTrip: 5 * time.Millisecond, least: slow - 1, most: slow},
+		"one key on a distant store": {keys: 1, roundTrip: 100 * time.Millisecond, least: 3, most: 5},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(w *world) {
+				w.net.always(fate{there: c.roundTrip})
+				var calls sync.WaitGroup
+				defer calls.Wait()
+				for i := range c.keys {
+					key := strconv.Itoa(i)
+					calls.Go(func() { w.want(errOf(w.rival.Once(w.ctx, key, takes(c.after+2*time.Second, nil))), nil) })
+					pass(time.Microsecond) // which gives each key a jitter of its own
+					calls.Go(func() { w.want(errOf(w.g.Once(w.ctx, key, takes(0, errWork), dedup.Wait(time.Hour))), nil) })
+				}
+				pass(c.after + 300*time.Millisecond) // The first pauses are shorter.
+				before := len(w.net.sent("Get"))
+				pass(time.Second)
+				polls := len(w.net.sent("Get")) - before
+				if polls < c.least*c.keys || polls > c.most*c.keys {
+					w.Errorf("%d polls of %d keys in a second, want %d to %d of each", polls, c.keys, c.least, c.most)
+				}
+			})
 		})
 	}
 }

@@ -9,8 +9,13 @@ import (
 )
 
 const (
-	// maxPollPause is how long a waiter may take to notice a change by another client.
-	maxPollPause = 200 * time.Millisecond
+	// The pause between two polls is how long a waiter may take to notice a change by another client.
+	// Its limit lies between these two; see pollPauseLimit.
+	briefPollPause = 50 * time.Millisecond
+	maxPollPause   = 200 * time.Millisecond
+
+	// minPollCost is the least time that a poll counts for, since even the fastest store and its client work for each.
+	minPollCost = 500 * time.Microsecond
 
 	// lastPollLead is how long before it gives up a waiter has the key polled once more.
 	lastPollLead = 25 * time.Millisecond
@@ -121,6 +126,12 @@ func (ws *watches) leave(key string, w *watch) {
 	}
 }
 
+func (ws *watches) count() int {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	return len(ws.byKey)
+}
+
 // pollNow spares a key's waiters the rest of their pause, because work on the key has ended in this client.
 func (ws *watches) pollNow(key string) {
 	ws.mu.Lock()
@@ -138,6 +149,7 @@ func (w *watch) pollNow() {
 }
 
 func (w *watch) run(ctx context.Context, c *Client, key string) {
+	began := time.Now()
 	backoff := backoffUpTo(maxPollPause)
 	for {
 		select {
@@ -147,7 +159,28 @@ func (w *watch) run(ctx context.Context, c *Client, key string) {
 			return
 		}
 		p := w.next.Swap(newPoll())
+		asked := time.Now()
 		p.standing, p.err = c.Look(ctx, key)
 		close(p.done)
+		backoff.Limit = pollPauseLimit(time.Since(began), time.Since(asked), c.watches.count())
 	}
+}
+
+// pollPauseLimit returns the longest pause before a key's next poll. The pause itself is at least half of that.
+// It is given how long the key has been watched, how long its last poll took, and how many keys the client watches.
+//
+// Polls compete with new calls for the store, so they come more often than maxPollPause demands only while
+// that is both useful and cheap:
+//
+//   - It is useful early in a wait. The limit is a twentieth of the time so far: 50 ms after 1 s, and 200 ms after 4 s.
+//   - It is cheap if each pause has room for one poll of every key, one after another. All of a client's polls
+//     then load the store no more than one busy caller does. A poll's time includes its wait in the queue, so a
+//     store that is distant or overloaded is polled slowly, and so is any store once 200 keys are watched.
+//
+// With 20 keys and polls of 3 ms, one poll of each takes 60 ms, and so the pauses are 60 to 120 ms.
+func pollPauseLimit(watched, pollTook time.Duration, keys int) time.Duration {
+	useful := max(watched/20, briefPollPause)
+	oneRound := time.Duration(keys) * max(pollTook, minPollCost)
+	cheap := 2 * oneRound
+	return min(max(useful, cheap), maxPollPause)
 }
