@@ -67,7 +67,11 @@ func (m *meter) around(messages int, handle func() error) error {
 	return err
 }
 
-func (m *meter) count() error { return m.around(1, func() error { return nil }) }
+func (m *meter) count() error { return m.countMany(1) }
+
+func (m *meter) countMany(messages int) error {
+	return m.around(messages, func() error { return nil })
+}
 
 // A consumer reads a backlog, and has its handlers' runs counted.
 type consumer struct {
