@@ -120,8 +120,8 @@ type stepCall struct {
 	interrupted bool
 }
 
-// runOrReplay copies a result on its way into and out of the journal. The caller may change a result of type
-// []byte, and the journal writes its own copy again with each later step.
+// runOrReplay copies a result on its way out of the journal. The caller may change a result of type
+// []byte, and the journal may write its own copy again with a later step.
 func (s *stepCall) runOrReplay(ctx context.Context) error {
 	before, err := s.steps.Begin(ctx, s.name)
 	if err != nil {
@@ -159,7 +159,7 @@ func (s *stepCall) runOrReplay(ctx context.Context) error {
 	}
 
 	tag, result, resultErr := s.outcome()
-	dropped, storeErr := s.steps.Finish(ctx, record.Step{Tag: tag, Name: s.name, Result: bytes.Clone(result)})
+	dropped, storeErr := s.steps.Finish(ctx, record.Step{Tag: tag, Name: s.name, Result: result})
 	s.recordErr = cmp.Or(storeErr, dropped, resultErr)
 	if s.recordErr != nil {
 		const message = "dedup: a step has finished, but its result is not known to be stored in full"

@@ -53,7 +53,7 @@ func Run(t *testing.T, config Config) {
 	for _, c := range checks {
 		t.Run(c.name, func(t *testing.T) {
 			err := s.run(t.Context(), c)
-			if errors.Is(err, errNoLister) {
+			if errors.Is(err, errNotApplicable) {
 				t.Skip(err)
 			}
 			if err != nil {
@@ -77,7 +77,7 @@ func runChecks(ctx context.Context, config Config, checks []check) error {
 			return errors.Join(append(failures, err)...)
 		}
 		err := s.run(ctx, c)
-		if err != nil && !errors.Is(err, errNoLister) {
+		if err != nil && !errors.Is(err, errNotApplicable) {
 			failures = append(failures, fmt.Errorf("%s: %w", c.name, err))
 		}
 	}
@@ -114,6 +114,10 @@ var checks = []check{
 	{"list/names", ifLister(checkListNames)},
 	{"list/pages", ifLister(checkPages)},
 	{"list/races", ifLister(checkListRaces)},
+	{"patch/values", ifPatched(checkPatches)},
+	{"patch/race", ifPatched(checkPatchRace)},
+	{"patch/ttls", ifPatched(checkPatchTTLs)},
+	{"patch/lists", ifPatched(checkPatchedLists)},
 	{"guard/lock", checkLock},
 	{"guard/token", checkToken},
 	{"guard/do", checkDo},
@@ -125,6 +129,9 @@ var checks = []check{
 	{"guard/leases", checkLeases},
 	{"guard/task", ifLister(checkTask)},
 }
+
+// errNotApplicable means that a check is for something that a store need not have, and this one lacks.
+var errNotApplicable = errors.New("the check does not apply")
 
 // errStalled means that this machine or the store paused for so long that a
 // check which depends on time could tell nothing. The check is run again.
@@ -151,7 +158,7 @@ func (s *suite) run(ctx context.Context, c check) error {
 	for i := 0; i < stalledRuns && errors.Is(err, errStalled); i++ {
 		err = s.runWatched(ctx, c)
 	}
-	if s.Progress != nil && !errors.Is(err, errNoLister) {
+	if s.Progress != nil && !errors.Is(err, errNotApplicable) {
 		s.Progress(Result{Name: c.name, Err: err, Duration: time.Since(start)})
 	}
 	return err

@@ -2,7 +2,6 @@ package conformance
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -22,8 +21,7 @@ const (
 	cleanUpTime = time.Minute
 )
 
-// errNoLister means that a check does not apply to the store.
-var errNoLister = errors.New("the store is not a backend.Lister")
+var errNoLister = fmt.Errorf("%w: the store is not a backend.Lister", errNotApplicable)
 
 func (e *env) canList() bool {
 	_, ok := e.client(0).(backend.Lister)

@@ -7,6 +7,7 @@
 package memory
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"hash/maphash"
@@ -19,7 +20,11 @@ import (
 	"github.com/dedup/dedup/internal/redact"
 )
 
-const defaultMaxEntries = 2_000_000
+const (
+	defaultMaxEntries = 2_000_000
+	// patchFrom is the size from which to copy a value costs more than to make a patch.
+	patchFrom = 1 << 10
+)
 
 func init() { backend.Register("memory", open, "max_entries") }
 
@@ -84,7 +89,7 @@ func (s *Store) List(ctx context.Context, list, _ string) (keys []string, next s
 func (t *table) client() *Store {
 	t.clients.Add(1)
 	s := &Store{table: t}
-	s.kit = storekit.New(storekit.Config{Name: "memory", Send: t.send, InProcess: true, Close: t.closeClient, Outer: s})
+	s.kit = storekit.New(storekit.Config{Name: "memory", Send: t.send, InProcess: true, PatchFrom: patchFrom, Close: t.closeClient, Outer: s})
 	return s
 }
 
@@ -121,12 +126,14 @@ func (t *table) apply(op *storekit.Op) {
 			op.Err = fmt.Errorf("%w at %d live records", backend.ErrFull, t.limit)
 			return
 		}
-		sh.insert(op.Key, hash, string(op.Value), now, op.TTL)
+		sh.insert(op.Key, hash, bytes.Clone(op.Value), now, op.TTL)
 		op.Current = op.Value
-	case !r.equals(op.Old):
+	case op.Kind == storekit.Swap && op.Patch != nil && r.startsWith(op.Value):
+		op.Current = op.Value // An earlier try has made this patch.
+	case !r.matches(op):
 		op.Current = r.bytes()
 	case op.Kind == storekit.Swap:
-		sh.update(r, string(op.Value), now, op.TTL)
+		sh.update(r, r.swapped(op), now, op.TTL)
 		op.Current = op.Value
 	case op.Kind == storekit.Delete:
 		sh.remove(r)

@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"bytes"
 	"container/heap"
 	"math"
 	"slices"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/storekit"
 )
 
 const (
@@ -30,20 +32,41 @@ type shard struct {
 }
 
 type record struct {
-	key, value string
-	hash       uint64
-	sameHash   *record // the next record whose key has this hash
-	expires    time.Duration
-	index      int // in the shard's queue
+	key      string
+	value    []byte // the record's own, so that a patch can change it in place
+	hash     uint64
+	sameHash *record // the next record whose key has this hash
+	expires  time.Duration
+	index    int // in the shard's queue
 }
 
-func (r *record) equals(value []byte) bool { return r != nil && r.value == string(value) }
+// matches reports whether r is the record that op names as its old value.
+func (r *record) matches(op *storekit.Op) bool {
+	if op.Patch != nil {
+		return r.startsWith(op.Old)
+	}
+	return r != nil && bytes.Equal(r.value, op.Old)
+}
+
+func (r *record) startsWith(head []byte) bool { return r != nil && bytes.HasPrefix(r.value, head) }
 
 func (r *record) bytes() []byte {
 	if r == nil {
 		return nil
 	}
-	return []byte(r.value)
+	return bytes.Clone(r.value)
+}
+
+// swapped returns the value that a Swap gives r. It may use the memory of the old one.
+func (r *record) swapped(op *storekit.Op) []byte {
+	if op.Patch == nil {
+		return bytes.Clone(op.Value)
+	}
+	value := op.Patch.Apply(r.value)
+	if len(value) < cap(value)/2 {
+		return bytes.Clone(value) // A closed task would otherwise keep the memory of its steps.
+	}
+	return value
 }
 
 func expiry(now, ttl time.Duration) time.Duration { return now + min(ttl, never-now) }
@@ -73,7 +96,7 @@ func (s *shard) unlink(r *record) {
 	}
 }
 
-func (s *shard) insert(key string, hash uint64, value string, now, ttl time.Duration) {
+func (s *shard) insert(key string, hash uint64, value []byte, now, ttl time.Duration) {
 	if s.records == nil {
 		s.records = map[uint64]*record{}
 	}
@@ -84,7 +107,7 @@ func (s *shard) insert(key string, hash uint64, value string, now, ttl time.Dura
 	s.arm(now)
 }
 
-func (s *shard) update(r *record, value string, now, ttl time.Duration) {
+func (s *shard) update(r *record, value []byte, now, ttl time.Duration) {
 	r.value = value
 	r.expires = expiry(now, ttl)
 	heap.Fix(&s.queue, r.index)

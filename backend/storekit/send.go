@@ -28,7 +28,7 @@ type batch struct {
 var batches = sync.Pool{New: func() any { return new(batch) }}
 
 func (b *batch) add(op *dispatch.Op) {
-	b.ops = append(b.ops, Op{Kind: Kind(op.Kind), Key: op.Key, Old: op.Old, Value: op.Value, TTL: op.TTL, Err: errOverlooked})
+	b.ops = append(b.ops, Op{Kind: Kind(op.Kind), Key: op.Key, Old: op.Old, Value: op.Value, TTL: op.TTL, Patch: op.Patch, Err: errOverlooked})
 }
 
 func (b *batch) recycle() {

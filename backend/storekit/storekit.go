@@ -16,6 +16,7 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/internal/dispatch"
+	"github.com/dedup/dedup/internal/patch"
 )
 
 // A Kind names a method of [backend.Store], which says what the operation must do.
@@ -37,6 +38,7 @@ type Op struct {
 	Old   []byte        // nil for Create and Get
 	Value []byte        // nil but for Create and Swap
 	TTL   time.Duration // of Value
+	Patch *Patch        // nil unless [Config.PatchFrom] asks for it
 
 	// Current is the answer to all kinds but Fence: the value that stands afterwards, or nil
 	// for none. After a write it may be Value itself. The caller keeps the slice.
@@ -47,6 +49,20 @@ type Op struct {
 	// operation which is overlooked fails, and is not taken for an absent record.
 	Err error
 }
+
+// A Patch spares a Swap or a Delete the bytes of a large value that do not change. The operation's Old and Value
+// are then only the heads of the two values: their first bytes, as many of each, which no other value of the key starts with.
+//
+// The record counts as equal to Old if it starts with Old. A Swap then overwrites that head with Value, makes the patch's
+// Edits, and sets the TTL, all atomically. Its answer is Value if the record starts with that afterwards, also if an
+// earlier try has made it so. Any other answer is the whole value, as usual.
+//
+// Edits is a slice of [Edit] in ascending order. They do not overlap, and their offsets are those of the old value.
+// For a store that has the old value at hand, the method Apply(old []byte) []byte turns it into the new one, in place.
+type Patch = patch.Patch
+
+// An Edit of a [Patch] has the fields Offset, Remove and Insert. It puts the bytes Insert in the place of the Remove bytes that start at Offset.
+type Edit = patch.Edit
 
 // Config describes a store. Only Send is required.
 type Config struct {
@@ -76,6 +92,10 @@ type Config struct {
 	// InProcess promises that Send never waits, as with a map. Each operation then runs
 	// on its caller's goroutine and context, and nothing is queued.
 	InProcess bool
+
+	// PatchFrom, if positive, says that Send takes a [Patch], and from what size of the old value
+	// in bytes that pays. Without it, each write of a step sends all earlier steps twice.
+	PatchFrom int
 
 	// Shard, if set, names the server that holds a key. Each server gets a queue and batches
 	// of its own, so that a slow one holds up no other. Shard must return when ctx ends.
@@ -115,6 +135,7 @@ func New(config Config) *Store {
 		MaxBatch:       max(config.MaxBatch, 1),
 		MaxInFlight:    cmp.Or(max(config.MaxInFlight, 0), 10),
 		HonorsDeadline: config.HonorsDeadline,
+		PatchFrom:      config.PatchFrom,
 		Shard:          config.Shard,
 	}
 	if config.InProcess {

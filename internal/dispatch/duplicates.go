@@ -66,6 +66,8 @@ func (q *Queue) sendRound(ctx context.Context, ops []*Op) (unanswered []*Op) {
 // canShareAnswerOf reports whether the answer of first, an earlier op on the same key, also answers op.
 func (op *Op) canShareAnswerOf(first *Op) bool {
 	switch {
+	case first.Patch != nil, op.Patch != nil:
+		return false // such an op names only the head of a value, and may be answered with only a head
 	case first.Err != nil:
 		// An op of another kind, with a smaller value or with valid arguments might succeed where first failed.
 		return op.Kind == first.Kind && len(op.Value) >= len(first.Value) && !errors.Is(first.Err, backend.ErrInvalid)

@@ -16,6 +16,7 @@ type Config struct {
 	MaxBatch       int
 	MaxInFlight    int
 	HonorsDeadline bool
+	PatchFrom      int
 	Shard          func(ctx context.Context, key string) (string, error)
 
 	// Apply is for a store that never waits. If it is set, nothing is queued: Apply answers each call on its caller's goroutine.

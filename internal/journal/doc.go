@@ -11,6 +11,7 @@
 //
 //  1. Each value holds its writer's nonce and a count of that writer's writes, and each write
 //     names the exact value that it replaces. So a write that is repeated or late does nothing.
+//     No two values have the same head, which holds the nonce and the count, so a patch names a value by its head.
 //  2. A holder takes over with three calls: it reads the journal, confirms its claim, and swaps
 //     what it read. A stale holder that has read its successor's value fails to confirm, and one that
 //     read before that value was written fails to swap. So it can neither write nor take the journal back.
@@ -26,6 +27,9 @@
 //
 // If a process with only one store finishes a call during a move, the journal stays in the other store. It then
 // outlasts the record by up to MaxRun and a lease.
+//
+// A store that takes patches is sent only the steps that have changed, in whichever order they finish (copy.go). Any other is sent
+// the old and the new value whole. So is a small value, for which a patch saves nothing.
 //
 // Concurrent steps share writes: only one write is in flight at a time, and it carries all changes so far.
 // Journal.mu is not held while the store is called.

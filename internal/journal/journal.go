@@ -10,8 +10,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/dedup/dedup/internal/dispatch"
 	"github.com/dedup/dedup/internal/lease"
+	"github.com/dedup/dedup/internal/patch"
 	"github.com/dedup/dedup/internal/record"
 )
 
@@ -22,8 +22,10 @@ var errEnded = fmt.Errorf("%w: the attempt has ended", lease.ErrLost)
 
 // A Frame is the record that holds the steps.
 type Frame interface {
-	// Encode returns the value to store. It must hold the count of writes and a nonce of this attempt (invariant 1).
-	Encode(writes uint64, steps []record.Step) []byte
+	// Front returns what comes before the steps. Its head must hold the count of writes and a nonce of this attempt (invariant 1).
+	Front(writes uint64) patch.Pieces
+	// HasSteps reports whether the steps follow, which in a closed task they do not.
+	HasSteps() bool
 	// Owns reports whether this attempt has written a value, and may write over it.
 	Owns(value []byte) bool
 }
@@ -39,16 +41,16 @@ type Takeover struct {
 	Frame    Frame
 	Reserved int // the bytes that the frame takes from the room for results
 
+	Writes uint64 // the highest count that the attempt has sent
+
 	// These are what stands in each store.
-	Value  []byte
-	Writes uint64
-	Steps  []record.Step
+	Value []byte
+	Steps []record.Step
 }
 
 // A Journal is one attempt's hold on the steps of a call. It is safe for concurrent use.
 type Journal struct {
 	lease     *lease.Lease
-	key       string
 	reserved  int
 	isCreator bool // no earlier attempt had left a journal
 
@@ -62,29 +64,22 @@ type Journal struct {
 	writtenAt time.Time // when the last write began that reached every copy
 
 	mu      sync.Mutex
-	steps   []*step
+	steps   entries
 	changes uint64 // counts the changes to steps
 	used    bool   // the work has asked for a step or a step's key
 	failure error  // why no further step may run
 }
 
-// A storedCopy is the journal in one store.
-type storedCopy struct {
-	store    *lease.Store
-	standing []byte // the value that was last seen there
-}
-
 // New returns the journal of the attempt that has made t.
 func New(t Takeover) *Journal {
 	j := &Journal{
-		lease: t.Lease, key: t.Key, reserved: t.Reserved,
+		lease: t.Lease, reserved: t.Reserved, steps: newEntries(t.Steps, t.Reserved),
 		writeLock: make(chan struct{}, 1), frame: t.Frame, ttl: t.TTL, writes: t.Writes, writtenAt: t.SentAt,
 	}
+	pieces, _ := j.snapshot()
+	standing := versionOf(t.Value, pieces)
 	for _, store := range slices.Backward(t.Stores) {
-		j.copies = append(j.copies, &storedCopy{store, t.Value})
-	}
-	for _, s := range t.Steps {
-		j.steps = append(j.steps, &step{Step: s})
+		j.copies = append(j.copies, &storedCopy{store, t.Key, standing})
 	}
 	return j
 }
@@ -116,11 +111,11 @@ func (j *Journal) write(ctx context.Context) error {
 		return errEnded
 	}
 	began := time.Now()
-	steps, changes := j.snapshot()
 	j.writes++
-	value := j.frame.Encode(j.writes, steps)
+	pieces, changes := j.snapshot()
+	next := &version{pieces: pieces}
 	for _, c := range j.copies {
-		if err := j.replace(ctx, c, value); err != nil {
+		if err := j.replace(ctx, c, next); err != nil {
 			return err
 		}
 	}
@@ -129,26 +124,35 @@ func (j *Journal) write(ctx context.Context) error {
 	return nil
 }
 
-func (j *Journal) replace(ctx context.Context, c *storedCopy, value []byte) error {
-	for !bytes.Equal(c.standing, value) {
-		current, err := c.store.Continue(ctx, dispatch.Op{Kind: dispatch.Swap, Key: j.key, Old: c.standing, Value: value, TTL: j.ttl})
+func (j *Journal) replace(ctx context.Context, c *storedCopy, next *version) error {
+	for {
+		op := c.swapTo(next, j.ttl)
+		current, err := c.store.Continue(ctx, op)
 		if err != nil {
 			return err
 		}
-		if !bytes.Equal(current, value) && !j.frame.Owns(current) {
+		if bytes.Equal(current, op.Value) {
+			c.standing = next
+			return nil
+		}
+		if !j.frame.Owns(current) {
 			// Most likely the key has passed to another holder, and then Confirm cancels the work. If our claim
 			// still stands, as after the eviction of the journal, it must go on keeping duplicates out.
 			return cmp.Or(j.lease.Confirm(ctx), ErrGone)
 		}
-		c.standing = current // This is the new value, or that of an earlier write whose answer did not come.
+		c.standing = versionOf(current, next.pieces) // This is from an earlier write, whose answer did not come.
 	}
-	return nil
 }
 
-func (j *Journal) snapshot() (steps []record.Step, changes uint64) {
+// snapshot returns the value to store, and how many changes it has. It needs the write lock.
+func (j *Journal) snapshot() (pieces patch.Pieces, changes uint64) {
+	pieces = j.frame.Front(j.writes)
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return j.entries(), j.changes
+	if j.frame.HasSteps() {
+		pieces = j.steps.appendTo(pieces)
+	}
+	return pieces, j.changes
 }
 
 // Refresh writes the journal again if its last write is older than maxAge, which restarts its TTL.
@@ -202,11 +206,11 @@ func (j *Journal) Remove(ctx context.Context) error {
 
 func (j *Journal) remove(ctx context.Context, c *storedCopy) (gone bool, err error) {
 	for {
-		current, err := c.store.Continue(ctx, dispatch.Op{Kind: dispatch.Delete, Key: j.key, Old: c.standing})
+		current, err := c.store.Continue(ctx, c.deletion())
 		if err != nil || !j.frame.Owns(current) {
 			return err == nil && current == nil, err
 		}
-		c.standing = current
+		c.standing = versionOf(current, c.standing.pieces)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/dedup/dedup/internal/dispatch"
 	"github.com/dedup/dedup/internal/lease"
+	"github.com/dedup/dedup/internal/patch"
 	"github.com/dedup/dedup/internal/record"
 	"github.com/dedup/dedup/internal/seal"
 )
@@ -32,9 +33,11 @@ type callFrame struct {
 	fingerprint record.Fingerprint
 }
 
-func (f callFrame) Encode(writes uint64, steps []record.Step) []byte {
-	return record.Journal{Owner: f.owner, Writes: writes, Fingerprint: f.fingerprint, Steps: steps}.Encode()
+func (f callFrame) Front(writes uint64) patch.Pieces {
+	return patch.Pieces{record.Journal{Owner: f.owner, Writes: writes, Fingerprint: f.fingerprint}.Head()}
 }
+
+func (callFrame) HasSteps() bool { return true }
 
 func (f callFrame) Owns(value []byte) bool {
 	r, err := record.DecodeJournal(value)
@@ -78,9 +81,10 @@ func Open(ctx context.Context, client *lease.Client, l *lease.Lease, terms Terms
 		}
 		// The stored fingerprint may name a host where this attempt's does not (invariant 4).
 		frame := callFrame{o.owner, ours.Fingerprint}
+		// The count goes on from that of the last offer over another journal, even if ours is a new one, so that no count is used twice.
 		j := New(Takeover{
 			Lease: l, Stores: stores, Key: terms.Key, TTL: terms.TTL, SentAt: began,
-			Frame: frame, Value: value, Writes: ours.Writes, Steps: ours.Steps,
+			Frame: frame, Value: value, Writes: o.writes, Steps: ours.Steps,
 		})
 		j.isCreator = ours.Writes == 0
 		return j, nil

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/internal/codec"
@@ -18,12 +17,6 @@ const (
 	MaxName    = 128
 	maxResults = codec.MaxResult - 32<<10
 )
-
-// A step is an entry of the journal, with what this attempt has done to it.
-type step struct {
-	record.Step
-	taken bool // it is running or finished in this attempt
-}
 
 // roomAfter returns how many bytes the results of these steps leave for more, beside those that the frame has reserved.
 func roomAfter(steps []record.Step, reserved int) int {
@@ -62,10 +55,10 @@ func (j *Journal) Begin(ctx context.Context, name string) (record.Step, error) {
 		j.failure = err // invariant 5
 	}
 	if err != nil {
-		j.find(name).taken = false
+		j.steps.byName[name].taken = false
 		// The step has never run, so a later write need not say that it may have.
 		if before.Tag == 0 {
-			j.drop(name)
+			j.steps.drop(name)
 		}
 	}
 	return before, err
@@ -77,11 +70,11 @@ func (j *Journal) take(ctx context.Context, name string) (before record.Step, ch
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.used = true
-	s := j.find(name)
+	s := j.steps.byName[name]
 	switch {
 	case s != nil && s.taken:
 		return before, 0, fmt.Errorf("%w: the step %q is already running or finished in this attempt; give each step a name of its own", backend.ErrInvalid, name)
-	case s == nil && len(j.steps) >= MaxSteps:
+	case s == nil && len(j.steps.inOrder) >= MaxSteps:
 		return before, 0, fmt.Errorf("%w: the step %q is one too many: a call may have %d", backend.ErrInvalid, name, MaxSteps)
 	case j.failure != nil:
 		return before, 0, fmt.Errorf("dedup: the step %q does not run after an earlier one has failed to be stored: %w", name, j.failure)
@@ -90,8 +83,7 @@ func (j *Journal) take(ctx context.Context, name string) (before record.Step, ch
 	case ctx.Err() != nil:
 		return before, 0, ctx.Err()
 	case s == nil:
-		s = &step{Step: record.Step{Tag: record.Begun, Name: name}}
-		j.steps = append(j.steps, s)
+		s = j.steps.add(record.Step{Tag: record.Begun, Name: name})
 	default:
 		before = s.Step
 	}
@@ -101,48 +93,24 @@ func (j *Journal) take(ctx context.Context, name string) (before record.Step, ch
 	return before, j.changes, nil
 }
 
-// entries returns a copy of the steps as they are stored. It needs j.mu.
-func (j *Journal) entries() []record.Step {
-	entries := make([]record.Step, len(j.steps))
-	for i, s := range j.steps {
-		entries[i] = s.Step
-	}
-	return entries
-}
-
-// find needs j.mu.
-func (j *Journal) find(name string) *step {
-	for _, s := range j.steps {
-		if s.Name == name {
-			return s
-		}
-	}
-	return nil
-}
-
-// drop needs j.mu.
-func (j *Journal) drop(name string) {
-	j.steps = slices.DeleteFunc(j.steps, func(s *step) bool { return s.Name == name })
-}
-
 // Fail leaves a step begun, and lets it run again.
 func (j *Journal) Fail(name string) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.find(name).taken = false
+	j.steps.byName[name].taken = false
 }
 
 // Undo stores that a step was never begun, also if ctx has ended. It is for a step's first run, if that had no effect.
 func (j *Journal) Undo(ctx context.Context, name string) error {
 	j.mu.Lock()
-	j.drop(name)
+	j.steps.drop(name)
 	j.changes++
 	changes := j.changes
 	j.mu.Unlock()
 	return j.saveAfterRun(ctx, changes)
 }
 
-// Finish stores the outcome of a step, also if ctx has ended. If there is no room for its
+// Finish stores a copy of the outcome of a step, also if ctx has ended. If there is no room for its
 // result, the step is stored without one, and dropped says why.
 func (j *Journal) Finish(ctx context.Context, outcome record.Step) (dropped, err error) {
 	changes, dropped := j.setOutcome(outcome)
@@ -160,7 +128,7 @@ func (j *Journal) saveAfterRun(ctx context.Context, changes uint64) error {
 func (j *Journal) setOutcome(outcome record.Step) (changes uint64, dropped error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	room := max(roomAfter(j.entries(), j.reserved), 0)
+	room := max(j.steps.room, 0)
 	if len(outcome.Result) > room {
 		dropped = fmt.Errorf("%w: it has %d bytes, and %d are left of the %d that a call's steps share",
 			codec.ErrNoResult, len(outcome.Result), room, maxResults-j.reserved)
@@ -171,7 +139,7 @@ func (j *Journal) setOutcome(outcome record.Step) (changes uint64, dropped error
 			outcome.Tag = record.Done
 		}
 	}
-	j.find(outcome.Name).Step = outcome
+	j.steps.set(j.steps.byName[outcome.Name], outcome)
 	j.changes++
 	return j.changes, dropped
 }

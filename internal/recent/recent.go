@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/internal/patch"
 	"github.com/dedup/dedup/internal/record"
 )
 
@@ -23,7 +24,9 @@ const (
 	// briefTTL separates claims and locks from long-lived records, such as results.
 	briefTTL = 10 * time.Minute
 	// overhead is what a write takes beside its key and value: its struct, and its share of the map.
-	overhead = 200
+	overhead = 232
+	// pieceOverhead is the size of a slice.
+	pieceOverhead = 24
 )
 
 // A Server names one incarnation of a server: from its start or promotion until its end. No Server is 0.
@@ -53,8 +56,11 @@ type Log struct {
 
 // A write is the latest one to its key. Its key and value never change.
 type write struct {
-	key   string
-	value []byte
+	key string
+	// The value is in pieces until somebody needs it whole, which for most steps nobody does. See write.value.
+	whole  []byte
+	pieces patch.Pieces
+	size   int // of the memory that the write takes
 
 	server         Server
 	sent, answered time.Duration
@@ -73,7 +79,13 @@ type write struct {
 	prev, next *write
 }
 
-func (w *write) size() int { return len(w.key) + len(w.value) + overhead }
+// value needs the log's lock.
+func (w *write) value() []byte {
+	if w.pieces != nil {
+		w.whole, w.pieces = w.pieces.Join(), nil
+	}
+	return w.whole
+}
 
 // NewLog returns a log that takes up to limit bytes.
 func NewLog(limit int) *Log {
@@ -82,11 +94,27 @@ func NewLog(limit int) *Log {
 
 // Wrote notes that key holds value. applied is false if the trip only found the value, which an earlier try had written.
 func (l *Log) Wrote(trip Trip, key string, value []byte, ttl time.Duration, applied bool) {
-	if !record.IsRestorable(value) {
+	if record.IsRestorable(value) {
+		l.note(l.newWrite(trip, key, value, ttl), value, applied)
+	}
+}
+
+// WrotePieces is [Log.Wrote] for a value in pieces, which it keeps without copying them.
+func (l *Log) WrotePieces(trip Trip, key string, pieces patch.Pieces, ttl time.Duration, applied bool) {
+	head := pieces.Head()
+	if !record.IsRestorable(head) {
 		return
 	}
-	w := l.newWrite(trip, key, value, ttl)
-	w.marksPrefix = applied && record.HasOneWriter(value)
+	w := l.newWrite(trip, key, nil, ttl)
+	w.pieces = pieces
+	w.size += pieces.Size() + cap(pieces)*pieceOverhead
+	w.isOpenTask = record.IsTask(head) && ttl == backend.Forever
+	l.note(w, head, applied)
+}
+
+// note adds a write of this process, whose value starts with head.
+func (l *Log) note(w *write, head []byte, applied bool) {
+	w.marksPrefix = applied && record.HasOneWriter(head)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.add(w)
@@ -95,7 +123,7 @@ func (l *Log) Wrote(trip Trip, key string, value []byte, ttl time.Duration, appl
 func (l *Log) newWrite(trip Trip, key string, value []byte, ttl time.Duration) *write {
 	sent, answered := trip.Sent.Sub(l.began), trip.Answered.Sub(l.began)
 	return &write{
-		key: key, value: bytes.Clone(value), server: trip.Server,
+		key: key, whole: bytes.Clone(value), size: len(key) + len(value) + overhead, server: trip.Server,
 		sent: sent, answered: answered, earliestExpiry: expiryOf(sent, ttl), latestExpiry: expiryOf(answered, ttl),
 		isOpenTask: record.IsOpenTask(value), confirmedAt: sent,
 	}
@@ -125,7 +153,7 @@ func (l *Log) add(w *write) {
 		}
 		l.remove(known)
 	}
-	if w.size() > l.limit {
+	if w.size > l.limit {
 		return
 	}
 	l.writes[w.key] = w
@@ -143,14 +171,14 @@ func (l *Log) add(w *write) {
 // supersedes reports whether the server applied w after other, although the answer to other has arrived later.
 func (w *write) supersedes(other *write) bool {
 	if w.deleted {
-		return w.isDeletionOf(other.value)
+		return w.isDeletionOf(other.value())
 	}
-	return w.answered >= other.sent && record.Follows(w.value, other.value)
+	return w.answered >= other.sent && record.Follows(w.value(), other.value())
 }
 
 // isDeletionOf reports whether deleting w also deletes value. The release of a claim covers each of its renewals.
 func (w *write) isDeletionOf(value []byte) bool {
-	return bytes.Equal(w.value, value) || record.SameHolder(w.value, value)
+	return bytes.Equal(w.value(), value) || record.SameHolder(w.value(), value)
 }
 
 // Deleting notes a Delete before it is sent. Even if the reply is lost, the key may
@@ -188,7 +216,7 @@ func (l *Log) isKnownAbsent(w *write) bool {
 // holdsClaim reports whether this process is running the work that writes key. It needs the log's lock.
 func (l *Log) holdsClaim(key string, now time.Duration) bool {
 	claim := l.writes[record.WorkKeyOf(key)]
-	return claim != nil && !claim.deleted && now < claim.earliestExpiry && record.IsClaim(claim.value)
+	return claim != nil && !claim.deleted && now < claim.earliestExpiry && record.IsClaim(claim.value())
 }
 
 // WasAlive notes that a server has answered a request that was sent at the given time.
@@ -243,7 +271,7 @@ type queue struct {
 }
 
 func (q *queue) push(w *write) {
-	q.size += w.size()
+	q.size += w.size
 	w.queue = q
 	w.prev = q.last
 	if q.last == nil {
@@ -255,7 +283,7 @@ func (q *queue) push(w *write) {
 }
 
 func (q *queue) remove(w *write) {
-	q.size -= w.size()
+	q.size -= w.size
 	if w.prev == nil {
 		q.first = w.next
 	} else {

@@ -48,7 +48,7 @@ func (r *Restoration) All(ctx context.Context, serves func(key string) bool) (Ta
 	for len(writes) > 0 {
 		count, size := 0, 0
 		for count < min(len(writes), maxChunk) && size < maxChunkBytes {
-			size += len(writes[count].value)
+			size += writes[count].size
 			count++
 		}
 		if err := r.restore(ctx, writes[:count]); err != nil {
@@ -175,7 +175,7 @@ func (r *Restoration) nextChecks(checks []*check) (open []*check) {
 	for _, c := range checks {
 		// Behind a proxy, the last writes may have gone to the new server before it was noticed.
 		c.marksPrefix = c.marksPrefix && !c.deleted && c.answered < r.log.aliveAt[c.server]
-		if c.op.Err == nil && c.marksPrefix && bytes.Equal(c.op.Current, c.value) {
+		if c.op.Err == nil && c.marksPrefix && bytes.Equal(c.op.Current, c.value()) {
 			r.survivedUntil[c.server] = max(r.survivedUntil[c.server], c.sent)
 			c.server = r.server
 		}
@@ -206,7 +206,7 @@ func (r *Restoration) nextChecks(checks []*check) (open []*check) {
 		}
 		c.server = r.server
 		c.answered = now
-		if c.isOpenTask && bytes.Equal(c.op.Current, c.value) {
+		if c.isOpenTask && bytes.Equal(c.op.Current, c.value()) {
 			r.log.confirm(c.write, now)
 		}
 	}
@@ -220,15 +220,15 @@ func (r *Restoration) repair(w *write, standing []byte, now time.Duration) (_ st
 		op.Kind = storekit.Delete
 		return op, w.isDeletionOf(standing)
 	}
-	if w.earliestExpiry <= now || bytes.Equal(standing, w.value) {
+	if w.earliestExpiry <= now || bytes.Equal(standing, w.value()) {
 		return op, false
 	}
-	op.Value = w.value
+	op.Value = w.value()
 	op.TTL = w.ttlAt(now)
 	if standing == nil {
 		op.Kind = storekit.Create
 		return op, true
 	}
 	op.Kind = storekit.Swap
-	return op, record.Outranks(w.value, standing, r.log.holdsClaim(w.key, now))
+	return op, record.Outranks(w.value(), standing, r.log.holdsClaim(w.key, now))
 }

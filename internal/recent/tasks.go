@@ -45,7 +45,7 @@ func (l *Log) FoundListed(trip Trip, key string) {
 	defer l.mu.Unlock()
 	known, sent := l.openTask(trip, key), trip.Sent.Sub(l.began)
 	// Within a retention, the task cannot have been closed, have expired, and have left its key to another.
-	if known != nil && sent-known.confirmedAt < record.RetentionOfTask(known.value) {
+	if known != nil && sent-known.confirmedAt < record.RetentionOfTask(known.value()) {
 		l.confirm(known, sent)
 	}
 }
@@ -69,10 +69,10 @@ func (l *Log) Found(trip Trip, key string, value []byte) {
 	defer l.mu.Unlock()
 	known, sent := l.openTask(trip, key), trip.Sent.Sub(l.began)
 	switch {
-	case known == nil || record.Follows(known.value, value):
-	case bytes.Equal(known.value, value):
+	case known == nil || record.Follows(known.value(), value):
+	case bytes.Equal(known.value(), value):
 		l.confirm(known, sent)
-	case record.Follows(value, known.value):
+	case record.Follows(value, known.value()):
 		l.add(l.successorOf(known, trip, value))
 	case known.answered < sent: // the key has passed to another task
 		l.remove(known)
@@ -116,6 +116,6 @@ func (l *Log) mayHaveBeenClosed(w *write, now time.Duration) bool {
 		return false // only the holder of its claim closes a task
 	}
 	// After a retention, a closed task is gone from the server and from the log of the process that closed it.
-	limit := min(maxUnseen, record.RetentionOfTask(w.value))
+	limit := min(maxUnseen, record.RetentionOfTask(w.value()))
 	return l.aliveAt[w.server]-w.confirmedAt > maxUnconfirmed || now-w.confirmedAt > limit
 }

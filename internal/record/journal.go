@@ -25,24 +25,41 @@ type Step struct {
 // Encode returns the stored value.
 func (r Journal) Encode() []byte {
 	size := nonceSize + 8 + 1 + len(r.Fingerprint) + sizeOfSteps(r.Steps)
-	b := append(header(tagJournal, size), r.Owner[:]...)
+	return appendSteps(r.appendHead(header(tagJournal, size)), r.Steps)
+}
+
+// Head returns the part of the stored value that comes before the steps.
+func (r Journal) Head() []byte {
+	return r.appendHead(header(tagJournal, nonceSize+8+1+len(r.Fingerprint)))
+}
+
+func (r Journal) appendHead(b []byte) []byte {
+	b = append(b, r.Owner[:]...)
 	b = binary.BigEndian.AppendUint64(b, r.Writes)
-	b = appendSized(b, 1, r.Fingerprint)
-	return appendSteps(b, r.Steps)
+	return appendSized(b, 1, r.Fingerprint)
+}
+
+// Encode returns the step's part of a stored value, which ends with the result.
+func (s Step) Encode() []byte { return s.appendTo(make([]byte, 0, s.size())) }
+
+func (s Step) size() int { return 1 + 1 + len(s.Name) + 4 + len(s.Result) }
+
+func (s Step) appendTo(b []byte) []byte {
+	b = append(b, byte(s.Tag))
+	b = appendSized(b, 1, s.Name)
+	return appendSized(b, 4, s.Result)
 }
 
 func sizeOfSteps(steps []Step) (size int) {
 	for _, s := range steps {
-		size += 1 + 1 + len(s.Name) + 4 + len(s.Result)
+		size += s.size()
 	}
 	return size
 }
 
 func appendSteps(b []byte, steps []Step) []byte {
 	for _, s := range steps {
-		b = append(b, byte(s.Tag))
-		b = appendSized(b, 1, s.Name)
-		b = appendSized(b, 4, s.Result)
+		b = s.appendTo(b)
 	}
 	return b
 }

@@ -53,6 +53,9 @@ func versionOf(value []byte) (v taskVersion, ok bool) {
 	return v, true
 }
 
+// IsTask reports whether value is a task, or the head of one.
+func IsTask(value []byte) bool { return tagOf(value) == tagTask }
+
 // IsOpenTask reports whether value is a task that has no outcome yet.
 func IsOpenTask(value []byte) bool {
 	v, ok := versionOf(value)
@@ -107,10 +110,11 @@ func continuesTask(old, value []byte) bool {
 	if errBefore != nil || errAfter != nil || !before.IsOpen() || !after.IsOpen() || before.ID != after.ID || before.Owner != after.Owner {
 		return false
 	}
-	isNew := func(s Step) bool {
-		return !slices.ContainsFunc(before.Steps, func(known Step) bool { return known.Name == s.Name })
+	known := make(map[string]bool, len(before.Steps))
+	for _, s := range before.Steps {
+		known[s.Name] = true
 	}
-	return !slices.ContainsFunc(after.Steps, isNew)
+	return !slices.ContainsFunc(after.Steps, func(s Step) bool { return !known[s.Name] })
 }
 
 // FinishesTaskStep reports whether value is an open task in which more steps have their outcome than in old.

@@ -57,7 +57,21 @@ func (r Task) Size() int {
 
 // Encode returns the stored value.
 func (r Task) Encode() []byte {
-	b := append(header(tagTask, r.Size()-headerSize), r.Owner[:]...)
+	b := r.appendHead(header(tagTask, r.Size()-headerSize))
+	b = r.appendRequest(b)
+	b = r.appendEnding(b)
+	return appendSteps(b, r.Steps)
+}
+
+// Head returns the start of the stored value: all fields of a fixed size. No two values of a key have the
+// same head. The nonce and the count of writes would not do, since a move sets HasTwin and changes neither.
+func (r Task) Head() []byte { return r.appendHead(header(tagTask, taskHeadSize)) }
+
+// Body returns what lies between the head and the steps, in two parts. An attempt changes only the second.
+func (r Task) Body() (request, ending []byte) { return r.appendRequest(nil), r.appendEnding(nil) }
+
+func (r Task) appendHead(b []byte) []byte {
+	b = append(b, r.Owner[:]...)
 	b = binary.BigEndian.AppendUint64(b, r.Writes)
 	b = append(b, r.ID[:]...)
 	b = appendBool(b, r.HasTwin)
@@ -66,14 +80,14 @@ func (r Task) Encode() []byte {
 	b = AppendMillis(b, r.Retention)
 	b = binary.BigEndian.AppendUint32(b, r.Attempts)
 	b = binary.BigEndian.AppendUint32(b, r.Unended)
-	b = binary.BigEndian.AppendUint64(b, uint64(r.Due.UnixMilli()))
-	b = appendSized(b, 1, r.Name)
-	for _, c := range [...]Content{r.Request, r.LastError, r.Outcome} {
-		b = append(b, byte(c.Tag))
-		b = appendSized(b, 4, c.Bytes)
-	}
-	return appendSteps(b, r.Steps)
+	return binary.BigEndian.AppendUint64(b, uint64(r.Due.UnixMilli()))
 }
+
+func (r Task) appendRequest(b []byte) []byte { return r.Request.appendTo(appendSized(b, 1, r.Name)) }
+
+func (r Task) appendEnding(b []byte) []byte { return r.Outcome.appendTo(r.LastError.appendTo(b)) }
+
+func (c Content) appendTo(b []byte) []byte { return appendSized(append(b, byte(c.Tag)), 4, c.Bytes) }
 
 func appendBool(b []byte, isSet bool) []byte {
 	if isSet {

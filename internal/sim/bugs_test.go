@@ -106,7 +106,15 @@ var bugs = []bug{
 	},
 	{
 		"stale holder takes the journal back", "internal/journal/journal.go",
-		"&& !j.frame.Owns(current) {", "&& current == nil {", stepsKept,
+		"if !j.frame.Owns(current) {", "if current == nil {", stepsKept,
+	},
+	{
+		"two values of a journal have the same head", "internal/journal/journal.go",
+		"j.writes++", "", stepsKept,
+	},
+	{
+		"patch made for a value that does not stand", "internal/journal/copy.go",
+		"patch.Pieces{value[:headSize], value[headSize:]}", "append(patch.Pieces{value[:headSize]}, like[1:]...)", stepsKept,
 	},
 	{
 		"journal not tied to its fingerprint", "internal/journal/open.go",

@@ -43,6 +43,7 @@ func (l link) newStore() backend.Store {
 	store.Store = storekit.New(storekit.Config{
 		Send: l.send, Shard: l.awaitTurnToQueue, Outer: store,
 		MaxBatch: l.maxBatch, MaxInFlight: l.maxInFlight, HonorsDeadline: l.runsInline,
+		PatchFrom: l.guard % 2, // so that Guards which patch every value share records with some that patch none
 	})
 	return store
 }

@@ -43,6 +43,7 @@ const (
 	mismatches
 	replaysAcrossDeploys
 	longWaitsForTheLink
+	patchedWrites
 
 	// These may always be zero: the first two are rare, and the third should not happen.
 	supersededRecords
@@ -87,6 +88,7 @@ var counterNames = [counters]string{
 	batchKeysDone:        "keys that a batch found done",
 	replaysAcrossDeploys: "replays of another deploy's result",
 	longWaitsForTheLink:  "large results recorded after more than a timeout",
+	patchedWrites:        "writes made by a patch",
 	halfRecords:          "results not known to be in both stores of a move",
 	interruptedSteps:     "steps of a payment run as Interrupted",
 	finalErrors:          "final errors",

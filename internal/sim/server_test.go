@@ -8,6 +8,7 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/storekit"
+	"github.com/dedup/dedup/internal/patch"
 )
 
 // A server keeps the store's contract. It serves requests in the order of their arrival, and
@@ -74,10 +75,40 @@ func (s *server) receive(r *request, reply func([]storekit.Op)) {
 func (s *server) apply(op *storekit.Op) (wrote bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if op.Kind == listKind {
+	switch {
+	case op.Kind == listKind:
 		op.Current = s.page(op.Key, string(op.Old))
 		return false
+	case op.Patch != nil:
+		return s.applyPatch(op)
+	default:
+		return s.applyWhole(op)
 	}
+}
+
+// applyPatch compares only the head, as a real store does. It gives op its whole values, for onWrite. It needs the lock.
+func (s *server) applyPatch(op *storekit.Op) (wrote bool) {
+	head := op.Value
+	if e := s.live(op.Key); e != nil && bytes.HasPrefix(e.value, op.Old) {
+		s.world.count(patchedWrites)
+		if from, _ := patch.Values(op.Patch); !from.Equal(e.value) {
+			s.world.fail(stepsKept, "a patch for %q has matched another value than the one that it was made for", op.Key)
+			return false
+		}
+		op.Old = e.value
+		if op.Kind == storekit.Swap {
+			op.Value = op.Patch.Apply(bytes.Clone(e.value))
+		}
+	}
+	wrote = s.applyWhole(op)
+	if op.Kind == storekit.Swap && bytes.HasPrefix(op.Current, head) {
+		op.Current = head
+	}
+	return wrote
+}
+
+// applyWhole needs the lock.
+func (s *server) applyWhole(op *storekit.Op) (wrote bool) {
 	now := s.world.now()
 	e := s.live(op.Key)
 	matches := e != nil && bytes.Equal(e.value, op.Old)

@@ -41,7 +41,7 @@ var taskBugs = []bug{
 	},
 	{
 		"task: NoEffect not stored", "internal/journal/step.go",
-		"j.drop(name)\n\tj.changes++", "j.changes++", noEffectKept,
+		"j.steps.drop(name)\n\tj.changes++", "j.changes++", noEffectKept,
 	},
 	{
 		"task move: accepted in the previous store alone", "internal/task/move.go",

@@ -9,6 +9,7 @@ import (
 	"github.com/dedup/dedup/internal/codec"
 	"github.com/dedup/dedup/internal/journal"
 	"github.com/dedup/dedup/internal/lease"
+	"github.com/dedup/dedup/internal/patch"
 	"github.com/dedup/dedup/internal/record"
 )
 
@@ -22,7 +23,7 @@ type Attempt struct {
 func (r Record) Attempt(l *lease.Lease, taken State) Attempt {
 	steps := journal.New(journal.Takeover{
 		Lease: l, Stores: r.Client.Stores(), Key: r.Key, TTL: backend.Forever,
-		Frame: frame(taken.Task), Reserved: reservedBy(taken.Task),
+		Frame: frameOf(taken.Task), Reserved: reservedBy(taken.Task),
 		Value: taken.values[0], Writes: taken.Writes, Steps: taken.Steps,
 	})
 	return Attempt{steps, taken.Task}
@@ -34,7 +35,7 @@ func (a Attempt) Fail(ctx context.Context, lastError record.Content, due time.Ti
 	failed.LastError = lastError
 	failed.Due = due
 	failed.Unended = 0
-	return a.End(ctx, frame(failed), backend.Forever)
+	return a.End(ctx, frameOf(failed), backend.Forever)
 }
 
 // Close ends the attempt and the task. If there is no room for the result, the task is done without one, and dropped says why.
@@ -50,23 +51,30 @@ func (a Attempt) Close(ctx context.Context, outcome record.Content) (dropped, er
 		dropped = fmt.Errorf("%w: it has %d bytes, and the task's key and input leave room for %d", codec.ErrNoResult, size, size-excess)
 		done.Outcome = record.Content{Tag: record.Done}
 	}
-	return dropped, a.End(ctx, frame(done), ttlOf(done))
+	return dropped, a.End(ctx, frameOf(done), ttlOf(done))
 }
 
 // A frame is the [journal.Frame] of a task.
-type frame record.Task
-
-func (f frame) Encode(writes uint64, steps []record.Step) []byte {
-	t := record.Task(f)
-	t.Writes = writes
-	if t.IsOpen() {
-		t.Steps = steps
-	}
-	return t.Encode()
+type frame struct {
+	record.Task
+	request, ending []byte // the task's body, which is encoded once for all writes
 }
 
+func frameOf(t record.Task) *frame {
+	request, ending := t.Body()
+	return &frame{t, request, ending}
+}
+
+func (f *frame) Front(writes uint64) patch.Pieces {
+	t := f.Task
+	t.Writes = writes
+	return patch.Pieces{t.Head(), f.request, f.ending}
+}
+
+func (f *frame) HasSteps() bool { return f.IsOpen() }
+
 // Owns is false for a closed record, whoever has written it (invariant 2).
-func (f frame) Owns(value []byte) bool {
+func (f *frame) Owns(value []byte) bool {
 	t, err := record.DecodeTask(value)
 	return err == nil && t.Owner == f.Owner && t.IsOpen()
 }

@@ -1,0 +1,64 @@
+package journal
+
+import (
+	"time"
+
+	"github.com/dedup/dedup/internal/dispatch"
+	"github.com/dedup/dedup/internal/lease"
+	"github.com/dedup/dedup/internal/patch"
+)
+
+// This file makes the operation for one write to one store: a patch if the store wants that, and otherwise both values whole.
+
+// A version is one value of the record.
+type version struct {
+	pieces patch.Pieces
+	joined []byte // nil until a store needs it
+}
+
+// versionOf returns the version for a stored value. It is cut like the given pieces if they make it up, and otherwise only after the head.
+func versionOf(value []byte, like patch.Pieces) *version {
+	if like.Equal(value) {
+		return &version{like, value}
+	}
+	headSize := len(like.Head())
+	return &version{patch.Pieces{value[:headSize], value[headSize:]}, value}
+}
+
+func (v *version) whole() []byte {
+	if v.joined == nil {
+		v.joined = v.pieces.Join()
+	}
+	return v.joined
+}
+
+// A storedCopy is the journal in one store.
+type storedCopy struct {
+	store    *lease.Store
+	key      string
+	standing *version // what was last seen there
+}
+
+// swapTo returns the write that puts next in the place of what stands. If it succeeds, its answer is its Value.
+func (c *storedCopy) swapTo(next *version, ttl time.Duration) dispatch.Op {
+	op := c.naming(dispatch.Swap, next.pieces)
+	op.TTL = ttl
+	if op.Patch != nil {
+		op.Value = next.pieces.Head()
+	} else {
+		op.Value = next.whole()
+	}
+	return op
+}
+
+// deletion returns the write that deletes what stands.
+func (c *storedCopy) deletion() dispatch.Op { return c.naming(dispatch.Delete, nil) }
+
+// naming returns an operation that names what stands as its old value (invariant 1).
+func (c *storedCopy) naming(kind dispatch.Kind, next patch.Pieces) dispatch.Op {
+	old := c.standing.pieces
+	if c.store.WantsPatch(old.Size()) {
+		return dispatch.Op{Kind: kind, Key: c.key, Old: old.Head(), Patch: patch.Between(old, next)}
+	}
+	return dispatch.Op{Kind: kind, Key: c.key, Old: c.standing.whole()}
+}
