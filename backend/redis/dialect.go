@@ -17,24 +17,24 @@ type dialect struct {
 	create   string // if empty, a claim is a bare SET
 	swapMany string // if empty, each swap has a script of its own
 
-	get, swap, delete, fence, mark string
+	get, swap, patch, delete, fence, mark string
 }
 
 var (
 	// fastDialect is for Redis 7 and later.
 	fastDialect = &dialect{
-		get: getScript, swap: swapScript, swapMany: swapManyScript, delete: deleteScript, fence: fenceScript, mark: markScript,
+		get: getScript, swap: swapScript, swapMany: swapManyScript, patch: patchScript, delete: deleteScript, fence: fenceScript, mark: markScript,
 	}
 	// scriptedDialect is for a server that has not yet shown that it runs our scripts. One that refuses them would accept
 	// a bare SET, and the work would run and never be recorded. So here the claim is a script, and fails like the other calls.
 	scriptedDialect = &dialect{
 		create: createScript,
-		get:    getScript, swap: swapScript, swapMany: swapManyScript, delete: deleteScript, fence: fenceScript, mark: markScript,
+		get:    getScript, swap: swapScript, swapMany: swapManyScript, patch: patchScript, delete: deleteScript, fence: fenceScript, mark: markScript,
 	}
 	// plainDialect is for a server, such as Redis 6, that knows no script header, or no SET with both NX and GET.
 	plainDialect = &dialect{
 		create: plainCreateScript,
-		get:    plainGetScript, swap: plainSwapScript, delete: plainDeleteScript, fence: plainFenceScript, mark: plainMarkScript,
+		get:    plainGetScript, swap: plainSwapScript, patch: plainPatchScript, delete: plainDeleteScript, fence: plainFenceScript, mark: plainMarkScript,
 	}
 )
 

@@ -28,6 +28,8 @@ package redis
 //	replicas.go     waits for replicas to confirm the batch
 //	restore.go      remembers the batch's writes, and makes them again on a server that has lost them
 //
+// patch.go changes a part of a large value.
+//
 // names.go says how a list is stored, and list.go and cursor.go read it. confirm.go keeps the remembered tasks up to date.
 //
 // On a server that evicts keys with a TTL, eviction.go keeps each record's expiry in an index instead,

@@ -70,24 +70,13 @@ if refusal and not refusal.err:find('^OOM ') then return refusal end
 if refusal then redis.call('ZREM', KEYS[2], '') end
 ` + expire
 
-	// For each operation, indexedScript takes two keys: the record's and its index. It takes four arguments: a letter for the
-	// kind, the old value, the new value and the TTL. One last argument says whether to write to the index, or only to read it.
-	//
-	// An operation that may change a list has a capital letter, and its set as a third key. Such an operation uses this script
-	// on any server. A record in a list has no TTL, so an entry that was left in the index would make a sweeper delete it.
-	//
-	// A script that fails is not rolled back, so the set is written before the record. A Create first tries the commands that
-	// its record will need later, so that a user who lacks one is refused before the work begins.
-	indexedScript = indexedPrelude + `local function failureOf(...)
+	defineFailureOf = `local function failureOf(...)
 local reply = redis.pcall(...)
 return type(reply) == 'table' and reply
 end
-local function apply(key, index, set, kind, old, value, ttl)
-expire(key, index)
-local current = redis.pcall('GET', key)
-if kind == 'g' or current ~= (kind ~= 'c' and old) then return current end
-if kind == 'c' and refusal then return refusal end
-local isIndexed = kind ~= 'd' and ttl ~= '' and ARGV[#ARGV] == '1'
+`
+	// updateIndexAndSet comes before a write whose record has matched, and ends a Delete. See indexedScript for its variables.
+	updateIndexAndSet = `local isIndexed = kind ~= 'd' and ttl ~= '' and ARGV[#ARGV] == '1'
 if not isIndexed then call('ZREM', index, key) end
 if set then
 local failure = kind == 'c' and (failureOf('SREM', set, '') or failureOf('SISMEMBER', set, ''))
@@ -96,7 +85,22 @@ if failure then return failure end
 end
 if kind == 'd' then call('DEL', key) return false end
 if isIndexed then call('ZADD', index, now + ttl, key) end
-if isIndexed or ttl == '' then call('SET', key, value) else call('SET', key, value, 'PX', ttl) end
+`
+
+	// For each operation, indexedScript takes two keys: the record's and its index. It takes four arguments: a letter for the
+	// kind, the old value, the new value and the TTL. One last argument says whether to write to the index, or only to read it.
+	//
+	// An operation that may change a list has a capital letter, and its set as a third key. Such an operation uses this script
+	// on any server. A record in a list has no TTL, so an entry that was left in the index would make a sweeper delete it.
+	//
+	// A script that fails is not rolled back, so the set is written before the record. A Create first tries the commands that
+	// its record will need later, so that a user who lacks one is refused before the work begins.
+	indexedScript = indexedPrelude + defineFailureOf + `local function apply(key, index, set, kind, old, value, ttl)
+expire(key, index)
+local current = redis.pcall('GET', key)
+if kind == 'g' or current ~= (kind ~= 'c' and old) then return current end
+if kind == 'c' and refusal then return refusal end
+` + updateIndexAndSet + `if isIndexed or ttl == '' then call('SET', key, value) else call('SET', key, value, 'PX', ttl) end
 return 1
 end
 local answers, k, withSet = {}, 1, {C = 'c', S = 's', D = 'd'}

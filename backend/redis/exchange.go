@@ -80,7 +80,9 @@ func mayChangeList(op *storekit.Op) bool {
 		return false
 	}
 	// An open task is in its list already. So most of a task's writes need not touch the set, and cost no more than any swap.
-	staysListed := op.TTL == backend.Forever && record.IsOpenTask(op.Old)
+	// A patch has only the head, which does not show whether the task is open. But no write opens a closed one.
+	wasOpen := record.IsOpenTask(op.Old) || op.Patch != nil && record.IsTask(op.Old)
+	staysListed := op.TTL == backend.Forever && wasOpen
 	return !staysListed
 }
 
@@ -90,6 +92,8 @@ func (r route) isIndexed(op *storekit.Op) bool { return r.readsIndex || mayChang
 // command returns one command for ops. If there are several, they must be a group from [route.splitShared].
 func (s *Store) command(ctx context.Context, r route, ops ...*storekit.Op) goredis.Cmder {
 	switch {
+	case ops[0].Patch != nil:
+		return s.patchCommand(ctx, r, ops[0])
 	case r.isIndexed(ops[0]):
 		return s.indexedCommand(ctx, r, ops...)
 	case len(ops) > 1:
@@ -152,6 +156,8 @@ func (r route) splitShared(ops []*storekit.Op) (singles []*storekit.Op, groups [
 	}
 	for _, op := range ops {
 		switch {
+		case op.Patch != nil:
+			singles = add(singles, op)
 		case op.Kind != storekit.Fence && r.isIndexed(op):
 			indexed = add(indexed, op)
 		case op.Kind == storekit.Swap && r.dialect.swapMany != "":

@@ -100,7 +100,7 @@ func newStore(client goredis.UniversalClient, opts Options, closeClient func() e
 	if opts.RestoreBytes >= 0 {
 		s.recent = recent.NewLog(cmp.Or(opts.RestoreBytes, defaultRestoreBytes))
 	}
-	config := storekit.Config{Name: "redis", Send: s.send, MaxBatch: maxBatch, MaxInFlight: maxBatches, Outer: s}
+	config := storekit.Config{Name: "redis", Send: s.send, MaxBatch: maxBatch, MaxInFlight: maxBatches, PatchFrom: patchFrom, Outer: s}
 	config.Close = func() error {
 		stop()
 		return closeClient()

@@ -12,6 +12,7 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/storekit"
+	"github.com/dedup/dedup/internal/patch"
 	"github.com/dedup/dedup/internal/recent"
 )
 
@@ -125,14 +126,24 @@ func (p *primary) remember(ctx context.Context, inc *incarnation, sent time.Time
 		case op.Current == nil:
 			s.recent.FoundAbsent(trip, op.Key)
 		case bytes.Equal(op.Current, op.Value):
-			// answer gives a write that was applied its own slice as Current. A retry that only found its value gets a copy.
-			applied := &op.Current[0] == &op.Value[0]
-			s.recent.Wrote(trip, op.Key, op.Value, op.TTL, applied)
+			s.rememberWrite(trip, op)
 		default:
 			s.recent.Found(trip, op.Key, op.Current)
 		}
 	}
 	return nil
+}
+
+// rememberWrite is for a write whose value stands.
+func (s *Store) rememberWrite(trip recent.Trip, op *storekit.Op) {
+	// answer gives a write that was applied its own slice as Current. A retry that only found its value gets a copy.
+	applied := &op.Current[0] == &op.Value[0]
+	if op.Patch == nil {
+		s.recent.Wrote(trip, op.Key, op.Value, op.TTL, applied)
+		return
+	}
+	_, value := patch.Values(op.Patch)
+	s.recent.WrotePieces(trip, op.Key, value, op.TTL, applied)
 }
 
 // OnLoss implements [backend.LossReporter].

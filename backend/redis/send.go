@@ -27,7 +27,7 @@ func (p *primary) send(ctx context.Context, ops []*storekit.Op) error {
 	p.keepPolling(ops[0].Key, pollEvery)
 	for _, op := range ops {
 		if op.Kind == storekit.Delete && s.recent != nil {
-			s.recent.Deleting(op.Key, op.Old)
+			s.recent.Deleting(op.Key, oldOf(op))
 		}
 	}
 	before, err := p.viewForSending(ctx)
@@ -71,7 +71,7 @@ func (p *primary) withholdTaskSteps(ops []*storekit.Op) {
 	for _, op := range ops {
 		// A swap that has missed keeps its answer. From that the attempt learns of its own withheld write, and can make the next.
 		stands := op.Err == nil && op.Kind == storekit.Swap && bytes.Equal(op.Current, op.Value)
-		if stands && record.FinishesTaskStep(op.Old, op.Value) {
+		if stands && record.FinishesTaskStep(changeOf(op)) {
 			answer(op, p.explain(errReplicaAway))
 		}
 	}
@@ -130,7 +130,7 @@ func (v *view) awaitNewCalls(ctx context.Context, namespaces []*namespace) error
 
 // isRunningWork reports whether op belongs to work that has its key already, and so can make no second winner.
 func isRunningWork(op *storekit.Op) bool {
-	return op.Kind == storekit.Delete || op.Kind == storekit.Fence || record.Continues(op.Old, op.Value)
+	return op.Kind == storekit.Delete || op.Kind == storekit.Fence || record.Continues(changeOf(op))
 }
 
 // refuse fails the operations that isRefused picks, and returns the others.

@@ -18,7 +18,7 @@ func TestCheckPassesAndReportsRisks(t *testing.T) {
 	server.Do("set", "theirs", "v")
 	p := cmdtest.Start(t, "redis://"+server.Addr+"?allow_eviction=true&namespace=shop&lock_ttl=1s&token_ttl=1m&retention=1h&lease=9s&max_run=1h&timeout=9s", "check")
 	code, out := p.Finish()
-	if code != 0 || !strings.Contains(out, `risk: Redis has maxmemory-policy "allkeys-lru"`) || !strings.HasSuffix(out, "redis: 34 passed, 0 failed\n") ||
+	if code != 0 || !strings.Contains(out, `risk: Redis has maxmemory-policy "allkeys-lru"`) || !strings.HasSuffix(out, "redis: 38 passed, 0 failed\n") ||
 		strings.Count(p.Log.String(), "ok ") != 34 {
 		t.Errorf("%d, %s, %s", code, out, &p.Log)
 	}

@@ -35,6 +35,8 @@ const (
 	aclUser = "user app on >app-secret ~conformance-* ~dedup:* +eval +get +set +del +time +info +select +wait +cluster|slots +cluster|shards +command"
 	// aclForEviction has those that it adds for a server that evicts.
 	aclForEviction = " +zadd +zrem +zscore +zcard +zrangebyscore +pttl +persist +scan"
+	// aclForPatches has those that it recommends for large steps.
+	aclForPatches = " +getrange +setrange +pexpire"
 	// aclForTasks has those that it adds for tasks.
 	aclForTasks = " +sadd +srem +sscan +sismember +zadd +zrem +zscore +pttl"
 )

@@ -288,6 +288,12 @@ func TestWithoutItsReplicaATaskIsNeitherCreatedNorClosed(t *testing.T) {
 // A failover could lose a step's result, and another attempt would then get a different one.
 func TestWithoutItsReplicaATasksStepsAreStoredAndNotReportedAsFinished(t *testing.T) {
 	t.Parallel()
+	t.Run("written whole", func(t *testing.T) { withholdsSteps(t, "") })
+	t.Run("patched", func(t *testing.T) { withholdsSteps(t, strings.Repeat("i", taskInput)) })
+}
+
+func withholdsSteps(t *testing.T, input string) {
+	t.Parallel()
 	for name, fault := range map[string]struct {
 		begin, end func(primary, replica *testserver.Redis)
 	}{
@@ -308,7 +314,7 @@ func TestWithoutItsReplicaATasksStepsAreStoredAndNotReportedAsFinished(t *testin
 			var errOuter, errInner error
 
 			// The inner step finishes while the outer one is running, so that two results are withheld in turn.
-			task, err := dedup.NewTask(g, "pay", func(ctx context.Context, _ int) (int64, error) {
+			task, err := dedup.NewTask(g, "pay", func(ctx context.Context, _ string) (int64, error) {
 				_, errOuter = dedup.Step(ctx, "outer", func(context.Context, dedup.StepInfo) (int64, error) {
 					_, errInner = dedup.Step(ctx, "inner", func(context.Context, dedup.StepInfo) (int64, error) {
 						if runs.Load() == 0 {
@@ -324,7 +330,7 @@ func TestWithoutItsReplicaATasksStepsAreStoredAndNotReportedAsFinished(t *testin
 				return 0, errors.Join(errOuter, errInner)
 			})
 			storetest.Must(t, err)
-			do := func() error { return storetest.ErrOf(task.Do(t.Context(), "k", 0)) }
+			do := func() error { return storetest.ErrOf(task.Do(t.Context(), "k", input)) }
 			testserver.Eventually(t, "the steps' runs", func() error {
 				err := do()
 				if runs.Load() > 0 {
