@@ -14,6 +14,9 @@ import (
 
 // memoryFor returns how many bytes f allocates, and by how many it grows its stack.
 func memoryFor(f func()) int {
+	// It takes two collections to empty a sync.Pool, whose room would not be counted.
+	runtime.GC()
+	runtime.GC()
 	// A collection would shrink the stack again.
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
 	var before, after runtime.MemStats
@@ -33,7 +36,10 @@ func TestJSONTakesAtMostTwentyTimesItsSize(t *testing.T) {
 	repeated := func(open, element, end string) string {
 		return open + strings.Repeat(element+",", count) + element + end
 	}
-	var names strings.Builder
+	var names, shapes strings.Builder
+	for size := range 200 {
+		fmt.Fprintf(&shapes, `{%s"%s":0},`, strings.Repeat(`"a":0,`, size%2), strings.Repeat("n", size))
+	}
 	for i := range count {
 		fmt.Fprintf(&names, `"%x":0,`, i)
 	}
@@ -50,6 +56,9 @@ func TestJSONTakesAtMostTwentyTimesItsSize(t *testing.T) {
 		"lost escapes":    repeated("[", `"\ud800"`, "]"),
 		"one string":      `"` + strings.Repeat(`\n`, count) + `"`,
 		"case variants":   repeated("{", `"a":0,"A":1`, "}"),
+		"new shapes":      "[" + shapes.String() + "0]",
+		"only looks full": `"` + strings.Repeat("{},", count) + `"`,
+		"not JSON":        strings.Repeat(`{},"":`, count),
 		"many names":      `0,` + names.String() + `"\n":0`,
 	} {
 		body := `{"id":` + value + "}"

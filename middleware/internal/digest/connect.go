@@ -14,15 +14,15 @@ func IsConnect(r *http.Request) bool { return r.Header.Get("Connect-Protocol-Ver
 
 // sortMaps makes a binary message of Connect the same in each try, though its client writes maps in a new order each time.
 // A message without a map counts byte for byte, as it was sent.
-func (p *payload) sortMaps(r *http.Request, maxBody int64) {
+func (p *payload) sortMaps(r *http.Request) {
 	if p.kind != bodyOpaque || p.mediaType != "application/proto" || !IsConnect(r) {
 		return
 	}
-	message := unpackedCopy(p.body, r.Header.Get("Content-Encoding"), maxBody)
+	message := unpackedCopy(p.body, r.Header.Get("Content-Encoding"), p.rule.MaxBody)
 	hasMap := protomap.Sort(message)
 	if hasMap && !bytes.Equal(message, p.body) {
 		p.body = message
-		p.differsInVersion1 = true
+		p.hasSortedMaps = true
 	}
 }
 

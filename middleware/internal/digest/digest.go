@@ -3,12 +3,15 @@
 // could tell apart does count, and what is malformed counts byte for byte. The one exception is in connect.go.
 //
 // Every rule here is part of the stored format. A changed digest turns the retries of stored requests into mismatches.
+//
+// Any client can send a body, so none takes time out of proportion to its size, and JSON takes at most 20 times its size in memory.
+// JSON is checked and encoded in one pass. Well-formed forms have quick parsers, in urlencoded.go and plainupload.go,
+// which leave all else to the standard library and must agree with it.
 package digest
 
 import (
 	"crypto/sha256"
 	"encoding/binary"
-	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -53,26 +56,28 @@ func Of(r *http.Request, body []byte, rule Rule) (Digest, error) {
 	if rule.Scope == NoPayload {
 		return Digest{Sum: withHeaders(nil, r, rule.Headers)}, nil
 	}
-	p, err := parse(r, body)
+	p := newPayload(body, rule)
+	defer p.release()
+	err := p.parse(r)
 	if err != nil {
 		return Digest{}, err
 	}
-	p.ignoresCaseVariants = rule.Version1
 
 	var ofPayload []byte
 	if rule.Scope == NamedFields {
-		p.parseAsFramework(r, rule.MaxBody)
+		p.parseAsFramework(r)
 		ofPayload, err = p.sumFields(rule.Fields)
 	} else {
 		if !rule.Version1 {
-			p.sortMaps(r, rule.MaxBody)
+			p.sortMaps(r)
 		}
 		ofPayload, err = p.sumWhole()
 	}
 	if err != nil {
 		return Digest{}, err
 	}
-	return Digest{Sum: withHeaders(ofPayload, r, rule.Headers), DiffersInVersion1: p.differsInVersion1}, nil
+	differs := p.hasSortedMaps || p.kind == bodyJSON && p.encoder.hasCaseVariants
+	return Digest{Sum: withHeaders(ofPayload, r, rule.Headers), DiffersInVersion1: differs}, nil
 }
 
 // withHeaders returns digest itself if there are no names.
@@ -102,16 +107,30 @@ func withHeaders(digest []byte, r *http.Request, names []string) []byte {
 
 // appendValues sorts the names. It keeps the order among the values of one name, which handlers see.
 func appendValues(data []byte, values map[string][]string) []byte {
-	data = appendCount(data, len(values))
-	for _, name := range slices.Sorted(maps.Keys(values)) {
+	names := make([]string, 0, len(values))
+	size := 0
+	for name, texts := range values {
+		names = append(names, name)
+		size += len(name) + 2*usualCountSize
+		for _, text := range texts {
+			size += len(text) + usualCountSize
+		}
+	}
+	slices.Sort(names)
+	data = appendCount(slices.Grow(data, size), len(values))
+	for _, name := range names {
+		texts := values[name]
 		data = appendSized(data, name)
-		data = appendCount(data, len(values[name]))
-		for _, value := range values[name] {
-			data = appendSized(data, value)
+		data = appendCount(data, len(texts))
+		for _, text := range texts {
+			data = appendSized(data, text)
 		}
 	}
 	return data
 }
+
+// usualCountSize is the most that appendCount adds for a count below two million.
+const usualCountSize = 3
 
 // appendTexts encodes each text as the canonical form of JSON encodes a string.
 func appendTexts(data []byte, texts []string) []byte {

@@ -38,13 +38,13 @@ func (p *payload) sumFields(names []string) ([]byte, error) {
 func (p *payload) field(name string) ([]byte, error) {
 	query := p.query[name]
 	inQuery := appendTexts(nil, query)
-	inBody, err := appendFiles(appendTexts(nil, p.form.Value[name]), p.form.File[name])
+	inBody, err := appendFiles(appendTexts(nil, p.form.values[name]), p.form.files[name])
 	agree := bytes.Equal(inBody, inQuery)
 	if p.kind == bodyJSON {
 		var member []byte
 		member, err = findMember(p.body, name)
 		if member != nil {
-			inBody = p.canonicalJSON(member)
+			inBody = p.encoder.encode(member)
 			agree = spellsValues(query, member)
 		}
 	}
@@ -86,8 +86,14 @@ func spells(text string, value []byte) bool {
 		return lossless && string(unquoted) == text
 	}
 	// A number or a boolean. JSON would allow white space around it, but a handler's strconv does not.
-	word := []byte(text)
-	return validJSON(word) && !strings.ContainsAny(text, " \t\r\n") && bytes.Equal(canonicalJSON(word), canonicalJSON(value))
+	if !validJSON([]byte(text)) || strings.ContainsAny(text, " \t\r\n") {
+		return false
+	}
+	isNumber := func(first byte) bool { return first == '-' || isDigit(first) }
+	if isNumber(text[0]) && isNumber(value[0]) {
+		return bytes.Equal(appendNumber(nil, []byte(text)), appendNumber(nil, value))
+	}
+	return text == string(value)
 }
 
 func (p *payload) missing(name string) *FieldError {

@@ -2,6 +2,7 @@ package digest
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -15,7 +16,7 @@ import (
 	"pgregory.net/rapid"
 )
 
-func canonical(text string) string { return string(canonicalJSON([]byte(text))) }
+func canonical(text string) string { return string(newJSONEncoder(false).encode([]byte(text))) }
 
 // values draws from few enough that two are often equal, or nearly so.
 func values(depth int) *rapid.Generator[any] {
@@ -84,8 +85,12 @@ func TestEncoderMakesEnoughRoom(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if room, used := cap(newJSONEncoder(text).data), cap(canonicalJSON(text)); used != room {
-			t.Fatalf("for %s, %d bytes grew to %d", text, room, used)
+		before, after := jsonEncoder{}, jsonEncoder{hash: sha256.New()}
+		before.makeRoom(text)
+		after.encode(text)
+		room := func(e *jsonEncoder) [3]int { return [3]int{cap(e.data), cap(e.members), cap(e.objects)} }
+		if room(&before) != room(&after) {
+			t.Fatalf("for %s, %v grew to %v", text, room(&before), room(&after))
 		}
 	})
 }

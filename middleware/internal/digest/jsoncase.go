@@ -18,9 +18,7 @@ func (e *jsonEncoder) mayHaveCaseVariants(members []member) bool {
 	if len(members) < 2 {
 		return false
 	}
-	if cap(e.foldedNames) < len(members) {
-		e.foldedNames = make([]uint64, 0, len(members))
-	}
+	e.foldedNames = withRoom(e.foldedNames, len(members))
 	hashes := e.foldedNames
 	for _, m := range members {
 		var hash uint64
@@ -35,18 +33,18 @@ func (e *jsonEncoder) mayHaveCaseVariants(members []member) bool {
 	return len(slices.Compact(hashes)) < len(members)
 }
 
-// sortIgnoringCase leaves the members that encoding/json takes for one in the order in which they were sent.
-func (e *jsonEncoder) sortIgnoringCase(members []member) {
-	slices.SortFunc(members, func(a, b member) int {
-		return cmp.Or(compareFolded(e.nameOf(a), e.nameOf(b)), a.name-b.name)
+// sortIgnoringCase sorts indexes of members. It leaves the members that encoding/json takes for one in the order in which they were sent.
+func (e *jsonEncoder) sortIgnoringCase(members []member, order []int) {
+	slices.SortFunc(order, func(a, b int) int {
+		return cmp.Or(compareFolded(e.nameOf(members[a]), e.nameOf(members[b])), a-b)
 	})
 }
 
-// findCaseVariants reports whether there are any among members, which sortIgnoringCase must have sorted.
-func (e *jsonEncoder) findCaseVariants(members []member) bool {
+// findCaseVariants reports whether there are any among members, whose order must be that of sortIgnoringCase.
+func (e *jsonEncoder) findCaseVariants(members []member, order []int) bool {
 	namesDiffer, valuesDiffer := false, false // among the members so far that share this name
 	for i := 1; i < len(members); i++ {
-		a, b := members[i-1], members[i]
+		a, b := members[order[i-1]], members[order[i]]
 		if compareFolded(e.nameOf(a), e.nameOf(b)) != 0 {
 			namesDiffer, valuesDiffer = false, false
 			continue

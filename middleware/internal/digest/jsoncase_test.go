@@ -34,10 +34,10 @@ func TestOnlyCaseVariantsChangeADigest(t *testing.T) {
 		`{"a":1,"A":2}`: true, `[{"x":{"b":0,"A":[1],"a":[2]}}]`: true, `{"a":1,"a":2,"A":2}`: true,
 		`{"a":1,"A":1}`: false, `{"a":1,"a":2}`: false, `{"b":1,"A":2,"aB":3}`: false, `{"a":{"A":1}}`: false, `{"a":1,"A":1,"b":2,"b":3}`: false,
 	} {
-		now, inVersion1 := &payload{}, &payload{ignoresCaseVariants: true}
-		isChanged := string(now.canonicalJSON([]byte(text))) != string(inVersion1.canonicalJSON([]byte(text)))
-		if isChanged != hasCaseVariants || now.differsInVersion1 != hasCaseVariants {
-			t.Errorf("%s has another digest: %t, and case variants: %t", text, isChanged, now.differsInVersion1)
+		now, inVersion1 := newJSONEncoder(false), newJSONEncoder(true)
+		isChanged := string(now.encode([]byte(text))) != string(inVersion1.encode([]byte(text)))
+		if isChanged != hasCaseVariants || now.hasCaseVariants != hasCaseVariants {
+			t.Errorf("%s has another digest: %t, and case variants: %t", text, isChanged, now.hasCaseVariants)
 		}
 	}
 	if canonical(`{"b":0,"a":1,"A":2}`) != canonical(`{"a":1,"A":2,"b":0}`) {

@@ -33,11 +33,13 @@ func HasParsedForm(r *http.Request, body []byte) bool {
 
 // FormValues returns the values of a field in r's body, if that is a form. Its error is [ErrBodyTaken].
 func FormValues(r *http.Request, body []byte, name string) ([]string, error) {
-	p, err := parse(r, body)
+	p := newPayload(body, Rule{Scope: NamedFields})
+	defer p.release()
+	err := p.parse(r)
 	if err != nil {
 		return nil, err
 	}
-	return p.form.Value[name], nil
+	return p.form.values[name], nil
 }
 
 // A payload is the query and the body of a request, parsed as far as they can be.
@@ -52,10 +54,14 @@ type payload struct {
 	params    map[string]string // of the media type
 	rawType   string            // set only if the Content-Type is malformed
 	body      []byte
-	form      multipart.Form // of either encoding
+	canonical []byte // of a JSON body, if all of it counts
+	form      form
 
-	ignoresCaseVariants bool // for each jsonEncoder; see jsoncase.go
-	differsInVersion1   bool
+	isPlainUpload bool // so its parts have nothing for the remainder
+
+	rule          Rule
+	encoder       *jsonEncoder
+	hasSortedMaps bool // see connect.go
 }
 
 type bodyKind byte
@@ -72,8 +78,15 @@ const (
 	typeMultipart = "multipart/form-data"
 )
 
-func parse(r *http.Request, body []byte) (*payload, error) {
-	p := &payload{kind: bodyOpaque, body: body}
+// newPayload must be followed by parse, and in the end by release.
+func newPayload(body []byte, rule Rule) *payload {
+	return &payload{kind: bodyOpaque, body: body, rule: rule, encoder: newJSONEncoder(rule.Version1)}
+}
+
+func (p *payload) release() { p.encoder.release() }
+
+// parse fails only with [ErrBodyTaken].
+func (p *payload) parse(r *http.Request) error {
 	var err error
 	p.query, err = url.ParseQuery(r.URL.RawQuery)
 	if err != nil {
@@ -89,18 +102,18 @@ func parse(r *http.Request, body []byte) (*payload, error) {
 	switch {
 	case hasParsedMultipart(r):
 		p.kind = bodyForm
-		p.form = *r.MultipartForm
-	case hasParsedURLEncoded(r, body):
+		p.form = formOf(r.MultipartForm)
+	case hasParsedURLEncoded(r, p.body):
 		p.kind = bodyForm
-		p.form.Value = r.PostForm
-	case IsBodyTaken(r, body):
-		return nil, ErrBodyTaken
-	case len(body) == 0:
+		p.form.values = r.PostForm
+	case IsBodyTaken(r, p.body):
+		return ErrBodyTaken
+	case len(p.body) == 0:
 		p.kind = bodyForm
 	default:
 		p.parseBody()
 	}
-	return p, nil
+	return nil
 }
 
 func hasParsedMultipart(r *http.Request) bool {
@@ -117,7 +130,7 @@ func hasParsedURLEncoded(r *http.Request, body []byte) bool {
 }
 
 // parseAsFramework adds the fields that the request's framework finds where net/http finds none.
-func (p *payload) parseAsFramework(r *http.Request, maxBody int64) {
+func (p *payload) parseAsFramework(r *http.Request) {
 	framework := parser.From(r.Context())
 	if framework == nil {
 		return
@@ -127,7 +140,7 @@ func (p *payload) parseAsFramework(r *http.Request, maxBody int64) {
 		p.rawQuery = ""
 	}
 	if p.kind == bodyOpaque && r.Header.Get("Content-Encoding") != "" {
-		decoded, err := framework.DecodeBody(maxBody)
+		decoded, err := framework.DecodeBody(p.rule.MaxBody)
 		if err != nil {
 			return
 		}
@@ -136,7 +149,7 @@ func (p *payload) parseAsFramework(r *http.Request, maxBody int64) {
 	}
 	if p.kind == bodyOpaque && p.mediaType == typeForm {
 		p.kind = bodyForm
-		p.form.Value = framework.ParseValues(string(p.body))
+		p.form.values = framework.ParseValues(string(p.body))
 	}
 }
 
@@ -154,7 +167,17 @@ func (p *payload) parseJSON() bool {
 	text := skipSpace(bytes.TrimPrefix(p.body, []byte("\ufeff")))
 	mislabelled := (p.mediaType == "" || p.mediaType == "text/plain" || p.mediaType == typeForm) &&
 		len(text) > 0 && (text[0] == '{' || text[0] == '[')
-	if (!mislabelled && !p.claimsJSON()) || !validJSON(text) {
+	if !mislabelled && !p.claimsJSON() {
+		return false
+	}
+	var isValid bool
+	if p.rule.Scope == WholePayload {
+		p.canonical = p.encoder.encode(text)
+		isValid = p.canonical != nil
+	} else {
+		isValid = validJSON(text)
+	}
+	if !isValid {
 		return false
 	}
 	p.kind = bodyJSON
@@ -173,16 +196,21 @@ func (p *payload) parseForm() {
 	switch p.mediaType {
 	case typeForm:
 		var err error
-		p.form.Value, err = url.ParseQuery(string(p.body))
+		p.form.values, err = parseURLEncoded(p.body)
 		if err == nil {
 			p.kind = bodyForm
 		}
 	case typeMultipart:
+		p.form, p.isPlainUpload = parsePlainUpload(p.body, p.params["boundary"])
+		if p.isPlainUpload {
+			p.kind = bodyForm
+			return
+		}
 		// With room for the whole body, no file goes to disk.
-		form, err := multipart.NewReader(bytes.NewReader(p.body), p.params["boundary"]).ReadForm(int64(len(p.body)))
+		parsed, err := multipart.NewReader(bytes.NewReader(p.body), p.params["boundary"]).ReadForm(int64(len(p.body)))
 		if err == nil {
 			p.kind = bodyForm
-			p.form = *form
+			p.form = formOf(parsed)
 		}
 	}
 }
@@ -204,15 +232,4 @@ func (p *payload) otherParams() map[string][]string {
 		}
 	}
 	return params
-}
-
-// canonicalJSON returns the canonical form of the body, or of a value in the body.
-func (p *payload) canonicalJSON(text []byte) []byte {
-	e := newJSONEncoder(text)
-	e.ignoresCaseVariants = p.ignoresCaseVariants
-	e.encode(text)
-	if e.hasCaseVariants {
-		p.differsInVersion1 = true
-	}
-	return e.data
 }

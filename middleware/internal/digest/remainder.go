@@ -23,23 +23,30 @@ func (r remainder) add(label string, text []byte) { r[label] = append(r[label], 
 
 func (p *payload) remainder() remainder {
 	r := remainder{}
-	if len(p.body)+len(p.form.Value)+len(p.form.File) == 0 {
+	if len(p.body)+len(p.form.values)+len(p.form.files) == 0 {
 		return r // with no body, its type means nothing
 	}
 	// JSON that is valid UTF-8 has one reading, however its client has spelled the type.
-	if p.kind != bodyJSON || !utf8.Valid(p.body) {
-		if p.rawType != "" {
-			r.add("type", []byte(p.rawType))
-		}
-		if charset := p.params["charset"]; charsetCounts(charset, p.isASCII) {
-			r.add("charset", []byte(strings.ToLower(charset)))
-		}
+	hasOneReading := func() bool { return p.kind == bodyJSON && utf8.Valid(p.body) }
+	if p.rawType != "" && !hasOneReading() {
+		r.add("type", []byte(p.rawType))
+	}
+	if charset := p.params["charset"]; charsetCounts(charset, p.isASCII) && !hasOneReading() {
+		r.add("charset", []byte(strings.ToLower(charset)))
 	}
 	// Any other kind of body has the parameters in its digest already.
 	if params := p.otherParams(); p.kind == bodyForm && len(params) > 0 {
 		r.add("parameters", appendValues(nil, params))
 	}
 
+	if !p.isPlainUpload {
+		p.addMultipart(r)
+	}
+	return r
+}
+
+// addMultipart adds what stands around the parts of a body, and in their headers.
+func (p *payload) addMultipart(r remainder) {
 	boundary := p.boundary()
 	framing := framingOf(p.body, boundary)
 	if framing.alsoInContent {
@@ -49,18 +56,17 @@ func (p *payload) remainder() remainder {
 	case p.kind != bodyForm:
 	case !framing.found:
 		// If there are files, outer middleware has parsed the form. Of the parts' headers, only the files' are left.
-		for name, files := range p.form.File {
+		for name, files := range p.form.files {
 			for i, file := range files {
-				r.addHeaders(fmt.Sprint("file ", i, " ", name), part{header: file.Header, size: file.Size})
+				r.addHeaders(fmt.Sprint("file ", i, " ", name), part{header: file.parsed.Header, size: file.parsed.Size})
 			}
 		}
 	default:
 		parts, ok := r.addParts(p.body, boundary)
 		if !ok || parts != framing.parts || !framing.tidy {
-			r.add("framing", p.appendOpaque(nil))
+			r.add("framing", p.appendPieces(nil))
 		}
 	}
-	return r
 }
 
 // addParts adds what multipart.Reader.ReadForm drops, and returns the number of parts. It reports false for a broken body.
@@ -85,11 +91,10 @@ func (r remainder) addParts(body []byte, boundary string) (count int, ok bool) {
 			continue
 		}
 		named := part{header: next.Header, size: size}
-		_, params, _ := mime.ParseMediaType(next.Header.Get("Content-Type"))
 		if next.FileName() != "" {
 			f.kind = "file" // some clients give every file a charset, even an image
-		} else if charsetCounts(params["charset"], func() bool { return isASCII(content.Bytes()) }) {
-			named.charset = strings.ToLower(params["charset"])
+		} else {
+			named.charset = charsetOfValue(next.Header.Get("Content-Type"), content.Bytes())
 		}
 		r.addHeaders(fmt.Sprint(f.kind, " ", seen[f], " ", f.name), named)
 		seen[f]++
@@ -110,6 +115,15 @@ func (r remainder) addHeaders(label string, p part) {
 	}
 }
 
+// charsetOfValue returns the charset of a part that is no file, in lower case. It is empty unless that counts.
+func charsetOfValue(contentType string, content []byte) string {
+	_, params, _ := mime.ParseMediaType(contentType)
+	if !charsetCounts(params["charset"], func() bool { return isASCII(content) }) {
+		return ""
+	}
+	return strings.ToLower(params["charset"])
+}
+
 // charsetCounts reports whether a charset can make the same bytes another text. UTF-8 is
 // what is assumed anyway, and ASCII reads the same in all but the other forms of Unicode.
 func charsetCounts(charset string, textIsASCII func() bool) bool {
@@ -124,7 +138,7 @@ func charsetCounts(charset string, textIsASCII func() bool) bool {
 // isASCII looks at a form once it is decoded, and leaves out its files.
 func (p *payload) isASCII() bool {
 	if p.kind == bodyForm {
-		for name, values := range p.form.Value {
+		for name, values := range p.form.values {
 			if !isASCII(name + strings.Join(values, "")) {
 				return false
 			}
@@ -192,13 +206,21 @@ func (p part) saysNothing(name, value string) bool {
 	switch name {
 	case "Content-Disposition":
 		_, params, _ := mime.ParseMediaType(value)
-		delete(params, "name")
-		delete(params, "filename")
-		return len(params) == 0
+		return !hasOtherParams(params)
 	case "Content-Length":
 		return value == strconv.FormatInt(p.size, 10)
 	case "Content-Transfer-Encoding":
 		return slices.Contains([]string{"7bit", "8bit", "binary"}, strings.ToLower(value))
+	}
+	return false
+}
+
+// hasOtherParams reports whether a Content-Disposition has more than the names of a field and its file.
+func hasOtherParams(params map[string]string) bool {
+	for name := range params {
+		if name != "name" && name != "filename" {
+			return true
+		}
 	}
 	return false
 }

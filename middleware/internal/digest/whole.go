@@ -1,14 +1,6 @@
 package digest
 
-import (
-	"bytes"
-	"crypto/sha256"
-	"io"
-	"maps"
-	"mime"
-	"mime/multipart"
-	"slices"
-)
+import "bytes"
 
 // sumWhole returns the digest for the scope [WholePayload].
 func (p *payload) sumWhole() ([]byte, error) {
@@ -21,53 +13,20 @@ func (p *payload) sumWhole() ([]byte, error) {
 	switch p.kind {
 	case bodyForm:
 		var err error
-		data, err = p.appendForm(data)
+		data, err = appendForm(data, p.form)
 		if err != nil {
 			return nil, err
 		}
 	case bodyJSON:
-		return sum(p.appendMediaType(data), p.canonicalJSON(p.body)), nil
+		return sum(p.appendMediaType(data), p.canonical), nil
 	case bodyOpaque:
 		data = p.appendMediaType(data)
-		data = p.appendOpaque(data)
+		if p.boundary() == "" {
+			return sum(appendCount(data, len(p.body)), p.body), nil // which spares a copy of the body
+		}
+		data = p.appendPieces(data)
 	}
 	return sum(data), nil
-}
-
-func (p *payload) appendForm(data []byte) (_ []byte, err error) {
-	data = appendValues(data, p.form.Value)
-	for _, name := range slices.Sorted(maps.Keys(p.form.File)) {
-		files := p.form.File[name]
-		data = appendSized(data, name)
-		data = appendCount(data, len(files))
-		data, err = appendFiles(data, files)
-		if err != nil {
-			return nil, err
-		}
-	}
-	return data, nil
-}
-
-// appendFiles appends the name of each file, and the hash of its content.
-func appendFiles(data []byte, files []*multipart.FileHeader) ([]byte, error) {
-	for _, header := range files {
-		file, err := header.Open()
-		if err != nil {
-			return nil, err
-		}
-		hash := sha256.New()
-		// io.Copy would allocate 32 KiB for each file, however small.
-		_, err = io.CopyBuffer(hash, file, make([]byte, min(header.Size+1, 32<<10)))
-		_ = file.Close() // it was only read
-		if err != nil {
-			return nil, err
-		}
-		// header.Filename lacks the folders.
-		_, disposition, _ := mime.ParseMediaType(header.Header.Get("Content-Disposition"))
-		data = appendSized(append(data, 'u'), disposition["filename"])
-		data = hash.Sum(data)
-	}
-	return data, nil
 }
 
 func (p *payload) appendMediaType(data []byte) []byte {
@@ -75,14 +34,10 @@ func (p *payload) appendMediaType(data []byte) []byte {
 	return appendValues(data, p.otherParams())
 }
 
-// appendOpaque appends the body byte for byte, but without the boundary of a multipart body, which is new in each try.
-func (p *payload) appendOpaque(data []byte) []byte {
-	boundary := p.boundary()
-	if boundary == "" {
-		return appendSized(data, p.body)
-	}
-	for part := range bytes.SplitSeq(p.body, []byte("--"+boundary)) {
-		data = appendSized(data, part)
+// appendPieces appends a multipart body byte for byte, but without its boundary, which is new in each try.
+func (p *payload) appendPieces(data []byte) []byte {
+	for piece := range bytes.SplitSeq(p.body, []byte("--"+p.boundary())) {
+		data = appendSized(data, piece)
 	}
 	return data
 }
