@@ -142,20 +142,27 @@ func isEnd(err error) bool {
 	return err == io.EOF //nolint:errorlint // a wrapped io.EOF means that the body broke off
 }
 
-// readAll is io.ReadAll, but it does not need twice the size of a large body whose length is declared.
+// trustedLength is the most room that a body gets before any of it has come. A connection's own buffers take about as much.
+const trustedLength = 16 << 10
+
+// readAll is io.ReadAll, but it does not need twice the size of a body whose length is declared.
 func readAll(body io.Reader, declared int64) ([]byte, error) {
-	if declared <= defaultMaxBody {
+	if declared < bytes.MinRead { // io.ReadAll begins with that much room
 		return io.ReadAll(body)
 	}
-	// A length costs nothing to declare. So a client must send an eighth of its body before it gets room for all of it.
-	eighth := declared / 8
-	start, err := io.ReadAll(io.LimitReader(body, eighth))
-	if err != nil || int64(len(start)) < eighth {
-		return start, err
+	// A length costs nothing to declare. So a client must send an eighth of a large body before it gets room for all of it.
+	var start []byte
+	if declared > trustedLength {
+		eighth := declared / 8
+		var err error
+		start, err = readAll(io.LimitReader(body, eighth), eighth)
+		if err != nil || int64(len(start)) < eighth {
+			return start, err
+		}
 	}
 	all := bytes.NewBuffer(make([]byte, 0, declared+bytes.MinRead)) // ReadFrom grows a buffer that has less to spare
 	all.Write(start)
-	_, err = all.ReadFrom(body)
+	_, err := all.ReadFrom(body)
 	return all.Bytes(), err
 }
 
