@@ -178,7 +178,8 @@ func readAhead(resp *http.Response) error {
 	if resp.StatusCode == http.StatusSwitchingProtocols || mediaType == "text/event-stream" {
 		return nil
 	}
-	start, err := io.ReadAll(io.LimitReader(resp.Body, dedup.MaxResult+1))
+	const most = dedup.MaxResult + 1
+	start, err := readAll(io.LimitReader(resp.Body, most), min(resp.ContentLength, most))
 	if err != nil {
 		_ = resp.Body.Close() // err says more
 		return err
