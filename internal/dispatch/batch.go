@@ -31,13 +31,18 @@ type batch struct {
 
 	started time.Time
 	timeout time.Duration // the longest TryTimeout among the calls, so that a call in a hurry fails no other
-	ctx     context.Context
-	cancel  context.CancelFunc
+	ctx     batchContext
 
 	// The shard's lock guards these.
 	index        int  // in shard.inFlight
 	startedAlone bool // no other small batch was in flight when this one started
 	released     bool // see shard.release
+
+	// These back the slices of a batch of one call, so that it is one allocation.
+	inline struct {
+		calls [1]*call
+		ops   [1]*Op
+	}
 }
 
 // elapsed returns the time since the batch started. It is never 0, since it is used as a divisor, and 0 means "not measured".
@@ -55,14 +60,16 @@ func (b *batch) canBeSentBy(c *call) bool {
 // It does nothing if b is nil. It needs the shard's lock.
 func (s *shard) startSenders(b *batch) {
 	for b != nil {
-		first := b
-		s.queue.senders.Go(func() { s.runSender(first) })
+		s.queue.senders.Add(1)
+		go s.runSender(b) // WaitGroup.Go would add two frames for growStack to move
 		b = s.nextBatch()
 	}
 }
 
 // runSender sends b, and then further batches until the shard has none to send.
 func (s *shard) runSender(b *batch) {
+	growStack()
+	defer s.queue.senders.Done()
 	defer func() {
 		if b != nil { // the store has called runtime.Goexit
 			s.releaseAndStartNext(b)
@@ -128,16 +135,16 @@ func (s *shard) hasStalled(b *batch, now time.Time) bool {
 
 func (s *shard) send(b *batch) {
 	defer s.complete(b) // even if the store calls runtime.Goexit
-	ops := make([]*Op, len(b.calls))
-	for i, c := range b.calls {
-		ops[i] = &c.Op
+	ops := slices.Grow(b.inline.ops[:0], len(b.calls))
+	for _, c := range b.calls {
+		ops = append(ops, &c.Op)
 	}
-	s.queue.sendDistinct(b.ctx, ops)
+	s.queue.sendDistinct(&b.ctx, ops)
 }
 
 // complete adjusts the shard's limits by a batch that has returned, and answers its callers.
 func (s *shard) complete(b *batch) {
-	b.cancel()
+	b.ctx.end(context.Canceled)
 	now := time.Now()
 	answered := slices.ContainsFunc(b.calls, func(c *call) bool { return c.Err == nil })
 

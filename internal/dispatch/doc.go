@@ -26,6 +26,8 @@
 // the goroutine that notices asks for the next batch (schedule.go), and a goroutine sends it (batch.go).
 // The store gets each key only once in a batch (duplicates.go). The time that a batch took then adjusts the limits.
 //
+// An idle Queue has no goroutine, and a shard has one timer, which fails its calls and ends its batches' contexts (context.go).
+//
 // # Terms
 //
 //   - A batch is "in flight" from when it is formed until Config.Send returns.

@@ -3,6 +3,7 @@ package dispatch
 import (
 	"container/heap"
 	"context"
+	"slices"
 	"time"
 )
 
@@ -59,7 +60,8 @@ func (s *shard) nextSmallBatch() *batch {
 		return nil
 	}
 
-	b := &batch{kind: smallBatch, calls: make([]*call, 0, min(waiting, maxBatch)), started: time.Now()}
+	b := &batch{kind: smallBatch, started: time.Now()}
+	b.calls = slices.Grow(b.inline.calls[:0], min(waiting, maxBatch))
 	for len(s.begunCalls) > 0 && s.fits(b, s.begunCalls[0]) {
 		s.addToBatch(b, heap.Pop(&s.begunCalls).(*call))
 	}
@@ -125,9 +127,10 @@ func (s *shard) addToBatch(b *batch, c *call) {
 func (s *shard) markInFlight(b *batch) {
 	parent := context.Background()
 	if len(b.calls) == 1 {
-		parent = context.WithoutCancel(b.calls[0].ctx) // so that the hooks of the store's client see the trace of a lone call
+		parent = b.calls[0].ctx // so that the hooks of the store's client see the trace of a lone call
 	}
-	b.ctx, b.cancel = context.WithDeadline(parent, b.started.Add(b.timeout))
+	b.ctx.begin(parent, b.started.Add(b.timeout))
+	s.timer.fireBy(b.started, b.ctx.deadline)
 	if b.kind != bulkBatch {
 		s.large.hadLastTurn = b.kind == largeBatch
 	}

@@ -174,7 +174,7 @@ func (s *shard) close() {
 	defer s.mu.Unlock()
 	s.failCalls(func(*call) error { return s.queue.errClosed })
 	for _, b := range s.inFlight {
-		b.cancel()
+		b.ctx.end(context.Canceled)
 	}
 	s.timer.stop()
 }
@@ -206,7 +206,8 @@ func (s *shard) failCalls(errorFor func(*call) error) {
 // So the calls in a long queue time out a little late: by 16 ms at the most, with maxQueued calls.
 const timerGapPerCall = 250 * time.Nanosecond
 
-// onTimer fails the calls that are past their cutoff, and starts the batches that were waiting for a stalled one.
+// onTimer fails the calls that are past their cutoff, ends the contexts of the batches that are past their
+// deadline, and starts the batches that were waiting for a stalled one.
 func (s *shard) onTimer() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -228,6 +229,11 @@ func (s *shard) onTimer() {
 	for _, b := range s.inFlight {
 		if s.hasStalled(b, now) {
 			s.release(b)
+		}
+		if b.ctx.deadline.After(now) {
+			s.timer.fireBy(now, b.ctx.deadline)
+		} else {
+			b.ctx.end(context.DeadlineExceeded)
 		}
 	}
 	s.startSenders(s.nextBatch())
