@@ -8,7 +8,8 @@
 //   - Before the work runs, [CheckType] refuses a type of which JSON keeps nothing.
 //   - [Encode] decodes what it is about to store, and compares the replay with the first value (jsoncheck.go). Two losses
 //     do not show in that comparison, and are searched for in the first value: data inside an `any`, and seconds in a
-//     time's zone offset (jsondropped.go).
+//     time's zone offset (jsondropped.go). A quick check comes first, and passes most results without decoding them
+//     (jsonquick.go, jsonquickmethod.go). It may pass only what the full check would, and a property test holds it to that.
 //   - [Decode] refuses stored JSON that the present type would misread, as after a field was renamed (jsonread.go).
 //
 // All three use a cached description of how JSON treats a type (jsontype.go). jsonnumber.go compares numbers.
@@ -107,19 +108,27 @@ func encode[T any](codec Codec, value *T, limit int) (data []byte, err error) {
 // checkEncoding returns an error if value would not come back from its JSON, data.
 func checkEncoding[T any](value *T, data []byte) error {
 	first := reflect.ValueOf(value).Elem()
-	if needsCheck(first.Type(), data) {
-		replay, err := Decode[T](JSON{}, data)
-		if err != nil {
+	if !surelyReplays(first, data) {
+		if err := checkFully(value, data); err != nil {
 			return err
-		}
-		if err := checkReplay(first, reflect.ValueOf(&replay).Elem()); err != nil {
-			return failure{err}
 		}
 	}
 	if !hasZoneOffset(data) {
 		return nil
 	}
 	if err := findShiftedTime(first, 0); err != nil {
+		return failure{err}
+	}
+	return nil
+}
+
+// checkFully decodes data, and returns an error if that differs from value.
+func checkFully[T any](value *T, data []byte) error {
+	replay, err := Decode[T](JSON{}, data)
+	if err != nil {
+		return err
+	}
+	if err := checkReplay(reflect.ValueOf(value).Elem(), reflect.ValueOf(&replay).Elem()); err != nil {
 		return failure{err}
 	}
 	return nil

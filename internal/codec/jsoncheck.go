@@ -14,22 +14,13 @@ import (
 )
 
 // encoding/json loses some values without an error. So that no duplicate gets such a value,
-// Encode decodes what it is about to store, and this file compares the two.
+// the full check decodes what Encode is about to store, and this file compares the two.
 //
 // reflect.DeepEqual would refuse many results that replay well, so these differences pass:
 //   - a field that is tagged `json:"-"`, shadowed by a shallower one, a mutex, or protobuf's bookkeeping;
 //   - nil for an empty slice or map, or for a pointer to a zero value, and the reverse;
 //   - whatever a type with its own marshaler does, if it encodes the same again;
 //   - other Go types within an `any`, if they encode the same again and no field was dropped.
-
-// needsCheck reports whether a value of type t may differ from what its JSON, data, decodes to.
-// It allocates nothing.
-func needsCheck(t reflect.Type, data []byte) bool {
-	// JSON replaces invalid UTF-8 with U+FFFD, which it may write escaped or as it is.
-	return !jsonTypeOf(t).plain || bytes.Contains(data, escapedRuneError) || bytes.Contains(data, runeError)
-}
-
-var escapedRuneError, runeError = []byte(`\ufffd`), []byte(string(utf8.RuneError))
 
 // A loss says which part of a result would not replay. It quotes no value and no map key,
 // since it goes to the log.
@@ -144,6 +135,8 @@ func compareField(field jsonField, first, replay reflect.Value, depth int) error
 		return nil
 	case field.unexported && marshaler.IsEmpty(replay):
 		return notExported(field)
+	case !field.dropped && field.omitsTime(first):
+		return nil
 	}
 	// An unexported field that gets here has been filled by an unmarshaler.
 	return compareReplay(first, replay, depth)
@@ -237,10 +230,18 @@ func encodingVaries(v reflect.Value, data []byte) bool {
 
 // jsonOf encodes v through a pointer, so that methods with pointer receivers are used too. It returns nil if that fails.
 func jsonOf(v reflect.Value) []byte {
+	data, _ := json.Marshal(pointerTo(v))
+	return data
+}
+
+// pointerTo returns a pointer to v, or to a copy if v has no address.
+func pointerTo(v reflect.Value) any {
+	if v.CanAddr() {
+		return v.Addr().Interface()
+	}
 	pointer := reflect.New(v.Type())
 	pointer.Elem().Set(v)
-	data, _ := json.Marshal(pointer.Interface())
-	return data
+	return pointer.Interface()
 }
 
 // parseJSON decodes data, which json.Marshal has written, and keeps every digit of its numbers.

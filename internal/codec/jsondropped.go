@@ -1,6 +1,7 @@
 package codec
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"reflect"
@@ -99,9 +100,16 @@ func findDroppedField(v reflect.Value, depth int) error {
 // hasZoneOffset reports whether a string in the JSON ends in a zone offset, such as +02:00.
 // If none does, the much slower findShiftedTime has nothing to find.
 func hasZoneOffset(data []byte) bool {
-	for i := range len(data) - len("+02:00") {
-		if data[i+3] == ':' && data[i+6] == '"' && (data[i] == '+' || data[i] == '-') {
-			return true
+	for _, sign := range []byte("+-") {
+		for rest := data; ; {
+			i := bytes.IndexByte(rest, sign)
+			if i < 0 {
+				break
+			}
+			rest = rest[i+1:]
+			if len(rest) >= len(`02:00"`) && rest[2] == ':' && rest[5] == '"' {
+				return true
+			}
 		}
 	}
 	return false
@@ -145,9 +153,7 @@ func findShiftedTime(v reflect.Value, depth int) error {
 	case reflect.Struct:
 		for _, field := range j.comparedFields() {
 			value := field.in(v)
-			t, isTime := timeIn(value)
-			isOmitted := isTime && field.omitZero && t.IsZero()
-			if field.dropped || isOmitted {
+			if field.dropped || field.omitsTime(value) {
 				continue
 			}
 			if err := findShiftedTime(value, depth); err != nil {
@@ -156,6 +162,15 @@ func findShiftedTime(v reflect.Value, depth int) error {
 		}
 	}
 	return nil
+}
+
+// omitsTime reports whether v, the value of f, is or points to a zero time that JSON leaves out. That is no loss, in any zone.
+func (f *jsonField) omitsTime(v reflect.Value) bool {
+	if !f.omitZero || v.IsZero() {
+		return false
+	}
+	t, isTime := timeIn(reflect.Indirect(v))
+	return isTime && t.IsZero()
 }
 
 func timeIn(v reflect.Value) (_ time.Time, isTime bool) {

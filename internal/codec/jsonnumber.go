@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"math/big"
 	"math/bits"
+	"reflect"
 	"strconv"
 )
 
@@ -14,6 +15,15 @@ const floatDigits = 15
 
 func rounded() error {
 	return &loss{reason: "would not be the same in a float64, which is how an `any` reads a number"}
+}
+
+// isLongNumber reports whether t has values that a float64 cannot hold.
+func isLongNumber(t reflect.Type) bool {
+	switch t.Kind() {
+	case reflect.Int, reflect.Int64, reflect.Uint, reflect.Uint64, reflect.Uintptr:
+		return true
+	}
+	return t == jsonNumberType
 }
 
 // fitsFloat reports whether a float64 holds n exactly.
@@ -43,6 +53,11 @@ func hasNumber(data []byte, matches func(number []byte) bool) bool {
 		}
 	}
 	return false
+}
+
+// floatsKeep reports whether an `any` reads each number in data as it is.
+func floatsKeep(data []byte) bool {
+	return !hasNumber(data, func(number []byte) bool { return isInexactInteger(number) || isRounded(number) })
 }
 
 // isRounded reports whether number is neither the value of a float64 nor the way that JSON writes one.

@@ -18,6 +18,7 @@ import (
 var (
 	timeType            = reflect.TypeFor[time.Time]()
 	jsonNumberType      = reflect.TypeFor[json.Number]()
+	rawMessageType      = reflect.TypeFor[json.RawMessage]()
 	jsonUnmarshalerType = reflect.TypeFor[json.Unmarshaler]()
 	textUnmarshalerType = reflect.TypeFor[encoding.TextUnmarshaler]()
 	zeroerType          = reflect.TypeFor[interface{ IsZero() bool }]()
@@ -40,7 +41,9 @@ type jsonType struct {
 	ownFields []jsonField
 
 	// These are worked out on first use, since they follow recursive types to the end.
-	holdsStruct, holdsInterface, mayHoldTime func() bool
+	holdsStruct, holdsInterface, holdsLongNumber, mayHoldTime func() bool
+	// elem describes what a pointer, a list or a map holds.
+	elem func() *jsonType
 	// unkept returns a struct type of which JSON keeps no field, if this type is one or contains them. Otherwise it returns nil.
 	unkept func() reflect.Type
 }
@@ -66,10 +69,16 @@ type jsonField struct {
 	quoted     bool // by the option "string"
 	unexported bool
 	dropped    bool // JSON never writes it, since it is unexported or clashes with another
+	irregular  bool // JSON may leave out a value that is set, or be unable to read one
+
+	described func() *jsonType // the field's type
 }
 
 // in returns the field of v, which is zero if a nil embedded pointer is in the way.
-func (f jsonField) in(v reflect.Value) reflect.Value {
+func (f *jsonField) in(v reflect.Value) reflect.Value {
+	if len(f.Index) == 1 {
+		return v.Field(f.Index[0])
+	}
 	value, err := v.FieldByIndexErr(f.Index)
 	if err != nil {
 		return reflect.Zero(f.Type)
@@ -100,7 +109,9 @@ func describeJSON(t reflect.Type, enclosing []reflect.Type) *jsonType {
 	}
 	j.holdsStruct = holds(t, func(part reflect.Type) bool { return part.Kind() == reflect.Struct })
 	j.holdsInterface = holds(t, func(part reflect.Type) bool { return part.Kind() == reflect.Interface })
+	j.holdsLongNumber = holds(t, isLongNumber)
 	j.mayHoldTime = holds(t, func(part reflect.Type) bool { return part == timeType || part.Kind() == reflect.Interface })
+	j.elem = sync.OnceValue(func() *jsonType { return jsonTypeOf(t.Elem()) })
 	j.unkept = sync.OnceValue(func() reflect.Type { return findUnkept(t) })
 	j.plain = j.isPlain(t, append(enclosing, t))
 	jsonTypes.Store(t, j)
@@ -128,17 +139,22 @@ func (j *jsonType) isPlain(t reflect.Type, enclosing []reflect.Type) bool {
 	case reflect.Interface:
 		return false
 	case reflect.Pointer, reflect.Slice, reflect.Array:
-		return plain(t.Elem())
+		return !isNamedPointer(t) && plain(t.Elem())
 	case reflect.Map:
-		// Two times that differ as keys can have one text.
-		return t.Key() != timeType && plain(t.Key()) && plain(t.Elem())
+		return isPlainKey(t.Key()) && plain(t.Elem())
 	case reflect.Struct:
 		return !slices.ContainsFunc(j.fields, func(f jsonField) bool {
-			return f.dropped || f.hasOwnIsZero() || isBehindUnexportedPointer(t, f.Index) || !plain(f.Type)
+			return f.dropped || f.irregular || !plain(f.Type)
 		})
 	}
 	return true
 }
+
+// isNamedPointer reports whether t is declared as in `type P *T`. JSON calls T's marshaler through such a pointer, but not its unmarshaler.
+func isNamedPointer(t reflect.Type) bool { return t.Kind() == reflect.Pointer && t.Name() != "" }
+
+// isPlainKey reports whether the keys of a map come back as they were. Times need not, since two that differ can have one text.
+func isPlainKey(t reflect.Type) bool { return isScalar(t) && jsonTypeOf(t).plain }
 
 // hasOwnIsZero reports whether an IsZero method of the user's can make JSON leave the field out.
 func (f jsonField) hasOwnIsZero() bool {
@@ -261,6 +277,7 @@ func jsonFields(t reflect.Type) (fields []jsonField) {
 	}
 	// At one depth, it writes the field that a tag has named. If that leaves two, it writes neither.
 	for i, f := range fields {
+		fields[i].irregular = f.hasOwnIsZero() || isBehindUnexportedPointer(t, f.Index)
 		for j, other := range fields {
 			if i != j && !other.unexported && other.name == f.name && (other.named || !f.named) {
 				fields[i].dropped = true
@@ -300,6 +317,7 @@ func ownFields(t reflect.Type) (fields []jsonField) {
 			continue
 		}
 		f := jsonField{StructField: field, owner: t, name: field.Name, unexported: unexported, dropped: unexported}
+		f.described = sync.OnceValue(func() *jsonType { return jsonTypeOf(field.Type) })
 		tag := strings.Split(field.Tag.Get("json"), ",")
 		if isJSONName(tag[0]) {
 			f.name = tag[0]
