@@ -150,7 +150,7 @@ func TestPollsAreFrequentOnlyWhileThatIsUsefulAndCheap(t *testing.T) {
 	}{
 		"a few keys":                 {keys: 20, roundTrip: time.Millisecond, least: brisk - 5, most: brisk},
 		"a long wait":                {keys: 20, roundTrip: time.Millisecond, after: time.Minute, least: slow - 1, most: slow},
-		"many keys on a quick store": {keys: 2000, least: slow - 1, most: slow},
+		"many keys on a quick store": {keys: 400, least: slow - 1, most: slow},
 		"a few keys on a slow store": {keys: 20, roundTrip: 5 * time.Millisecond, least: slow - 1, most: slow},
 		"one key on a distant store": {keys: 1, roundTrip: 100 * time.Millisecond, least: 3, most: 5},
 	} {
