@@ -151,9 +151,10 @@ func (l *Log) add(w *write) {
 		if known.supersedes(w) {
 			return
 		}
-		l.remove(known)
+		known.queue.remove(known) // its place in the map goes to w
 	}
 	if w.size > l.limit {
+		delete(l.writes, w.key)
 		return
 	}
 	l.writes[w.key] = w

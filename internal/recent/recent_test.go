@@ -263,6 +263,16 @@ func TestExpiredLocksTakeNoRoom(t *testing.T) {
 	})
 }
 
+func TestAWriteThatIsTooLargeTakesItsKeyOutOfTheLog(t *testing.T) {
+	inBubble(t, func(t *testing.T, s *server, l *Log) {
+		s.write(l, "k", claim(1, 0), time.Hour)
+		s.write(l, "k", result(1, l.limit), time.Hour)
+		if len(l.writes) != 0 {
+			t.Errorf("the log has %d writes", len(l.writes))
+		}
+	})
+}
+
 func TestAFullLogDropsItsOldest(t *testing.T) {
 	inBubble(t, func(t *testing.T, s *server, l *Log) {
 		for i, ttl := range []time.Duration{time.Minute, time.Hour, time.Hour, time.Minute, time.Hour} {
