@@ -94,7 +94,8 @@
 // A failed store call is retried until the Guard's timeout, with pauses from 10 to 500 ms. A try that gets no
 // answer is given up after a third of the timeout.
 //
-// A caller that waits for another's work polls the store, and slows to one read every 100 to 200 ms.
+// A caller that waits for another's work polls the store: every 25 to 50 ms in its first second, and every 100 to
+// 200 ms after four. Many waiters or a slow store get the longer pauses from the start (wait.go).
 //
 // # Locks
 //

@@ -40,6 +40,9 @@ func (c *Client) addStore(store backend.Store) *Store {
 	return s
 }
 
+// WantsPatch is [dispatch.Queue.WantsPatch].
+func (s *Store) WantsPatch(oldSize int) bool { return s.queue.WantsPatch(oldSize) }
+
 // Get reads a key.
 func (s *Store) Get(ctx context.Context, key string) (current []byte, err error) {
 	err = s.Retry(ctx, func(a Attempt) error {
