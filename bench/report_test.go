@@ -52,16 +52,7 @@ func BenchmarkReportOnly(b *testing.B) {
 			defer open.Done()
 			takeOrder(w, r)
 		})},
-		{"a hash, and SetNX in the background", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			hash := sha256.New()
-			r.Body = io.NopCloser(io.TeeReader(r.Body, hash))
-			takeOrder(w, r)
-			key := r.Header.Get("Idempotency-Key")
-			go func() {
-				defer open.Done()
-				f.client.SetNX(context.Background(), key, hash.Sum(nil), ttl)
-			}()
-		})},
+		{"a hash, and SetNX in the background", reportByHand(f.client, takeOrder, open.Done)},
 		{"ReportOnly", reportOnly(f.guard, "run")},
 		{"ReportOnly, store down", reportOnly(onDead, "unavailable")},
 	}
@@ -95,6 +86,44 @@ func BenchmarkReportOnly(b *testing.B) {
 				took[i][len(took[i])/2].Round(time.Microsecond), took[i][len(took[i])*99/100].Round(time.Microsecond))
 		}
 	}
+}
+
+// BenchmarkReportOnlyWork waits for each check, so that the work in the background counts too.
+func BenchmarkReportOnlyWork(b *testing.B) {
+	f := onRedis(b)
+	var open sync.WaitGroup
+	report := deduphttp.ReportOnly(func(_ context.Context, r deduphttp.Report) {
+		defer open.Done()
+		if r.Would != "run" {
+			b.Errorf("the report is %+v", r)
+		}
+	})
+	for _, sent := range []httpBody{smallObjects("small", 100), smallObjects("100KB", 100_000)} {
+		postAndWait := func(h http.Handler) call {
+			return func(ctx context.Context, key string) error {
+				open.Add(1)
+				defer open.Wait()
+				return sent.postTo(h)(ctx, key)
+			}
+		}
+		handler := sent.handler(result)
+		ours := deduphttp.Idempotency(f.guard, deduphttp.Everyone, report)(handler)
+		f.alone(sent.name, postAndWait(reportByHand(f.client, handler, open.Done)), postAndWait(ours))
+	}
+}
+
+// reportByHand hashes the body as next reads it, and asks Redis in the background.
+func reportByHand(client *goredis.Client, next http.Handler, done func()) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		hash := sha256.New()
+		r.Body = io.NopCloser(io.TeeReader(r.Body, hash))
+		next.ServeHTTP(w, r)
+		key := sentKey(r)
+		go func() {
+			defer done()
+			client.SetNX(context.Background(), key, hash.Sum(nil), ttl)
+		}()
+	})
 }
 
 var takeOrder = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
