@@ -5,10 +5,16 @@ import (
 	"crypto/rand"
 	"fmt"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/dedup/dedup"
+	"github.com/dedup/dedup/integration/testserver"
+	"github.com/dedup/dedup/internal/storetest"
 )
 
 // A stepLoad is a number of steps, and the size of the result of each.
@@ -90,4 +96,65 @@ func BenchmarkRedisManySteps(b *testing.B) {
 			f.compare()
 		})
 	}
+}
+
+// BenchmarkStepBytes prints what one call with a full journal moves over the network, and what it makes each store write.
+func BenchmarkStepBytes(b *testing.B) {
+	b.Run("Redis", func(b *testing.B) {
+		printStepBytes(b, testserver.StartRedis(b, testserver.Options{}).Addr, func(addr string) string { return "redis://" + addr }, nil)
+	})
+	b.Run("etcd", func(b *testing.B) {
+		addr := testserver.StartEtcd(b, 1, testserver.Options{}).Hosts()
+		client, err := clientv3.New(clientv3.Config{Endpoints: []string{addr}})
+		must(b, err)
+		defer client.Close()
+		printStepBytes(b, addr, func(addr string) string { return "etcd://" + addr }, func() (string, int64) {
+			status, err := client.Status(b.Context(), addr)
+			must(b, err)
+			return "quota", status.DbSize
+		})
+	})
+	b.Run("ZooKeeper", func(b *testing.B) {
+		printStepBytes(b, testserver.StartZooKeeper(b, 1, testserver.Options{}).Hosts(), func(addr string) string { return "zk://" + addr }, nil)
+	})
+	b.Run("PostgreSQL", func(b *testing.B) {
+		addr := testserver.StartPostgres(b, testserver.Options{}).Addr
+		conn, err := pgx.Connect(b.Context(), testserver.PostgresAt(addr))
+		must(b, err)
+		defer conn.Close(context.Background())
+		printStepBytes(b, addr, testserver.PostgresAt, func() (_ string, size int64) {
+			must(b, conn.QueryRow(b.Context(), `SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint`).Scan(&size))
+			return "WAL", size
+		})
+	})
+	b.Run("MySQL", func(b *testing.B) {
+		printStepBytes(b, testserver.StartMySQL(b, testserver.Options{}).Addr, testserver.MySQLAt, nil)
+	})
+}
+
+// printStepBytes takes a function that reads how much the server has written so far, and to what, or nil.
+func printStepBytes(b *testing.B, addr string, urlOf func(addr string) string, written func() (to string, size int64)) {
+	const megabyte = 1e6
+	var sent, received atomic.Int64
+	counting := func(total *atomic.Int64) testserver.Filter {
+		return func(_ *testserver.Conn, chunk []byte) []byte {
+			total.Add(int64(len(chunk)))
+			return chunk
+		}
+	}
+	proxy := testserver.NewProxy(b, addr)
+	g := storetest.Open(b, urlOf(proxy.Addr))
+	proxy.FilterRequests(counting(&sent))
+	proxy.FilterReplies(counting(&received))
+	if written != nil {
+		_, before := written()
+		defer func() {
+			to, after := written()
+			b.ReportMetric(float64(after-before)/megabyte, "MB-of-"+to)
+		}()
+	}
+	b.ResetTimer()
+	must(b, stepsInDo(g, fullJournal.results())(b.Context(), "order"))
+	b.ReportMetric(float64(sent.Load())/megabyte, "MB-sent")
+	b.ReportMetric(float64(received.Load())/megabyte, "MB-received")
 }
