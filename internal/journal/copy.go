@@ -17,12 +17,12 @@ type version struct {
 }
 
 // versionOf returns the version for a stored value. It is cut like the given pieces if they make it up, and otherwise only after the head.
-func versionOf(value []byte, like patch.Pieces) *version {
+func versionOf(value []byte, like patch.Pieces) version {
 	if like.Equal(value) {
-		return &version{like, value}
+		return version{like, value}
 	}
 	headSize := len(like.Head())
-	return &version{patch.Pieces{value[:headSize], value[headSize:]}, value}
+	return version{patch.Pieces{value[:headSize], value[headSize:]}, value}
 }
 
 func (v *version) whole() []byte {
@@ -36,7 +36,7 @@ func (v *version) whole() []byte {
 type storedCopy struct {
 	store    *lease.Store
 	key      string
-	standing *version // what was last seen there
+	standing version // what was last seen there
 }
 
 // swapTo returns the write that puts next in the place of what stands. If it succeeds, its answer is its Value.

@@ -49,12 +49,3 @@ func (e *entries) drop(name string) {
 	e.inOrder = slices.DeleteFunc(e.inOrder, func(s *step) bool { return s.Name == name })
 	delete(e.byName, name)
 }
-
-// appendTo appends each step as a piece of its own.
-func (e *entries) appendTo(pieces [][]byte) [][]byte {
-	pieces = slices.Grow(pieces, len(e.inOrder))
-	for _, s := range e.inOrder {
-		pieces = append(pieces, s.encoded)
-	}
-	return pieces
-}

@@ -20,10 +20,13 @@ var ErrGone = lease.Unavailable(errors.New("the store has lost this call's steps
 
 var errEnded = fmt.Errorf("%w: the attempt has ended", lease.ErrLost)
 
+const maxFront = 3
+
 // A Frame is the record that holds the steps.
 type Frame interface {
-	// Front returns what comes before the steps. Its head must hold the count of writes and a nonce of this attempt (invariant 1).
-	Front(writes uint64) patch.Pieces
+	// AppendFront appends what comes before the steps, in up to maxFront pieces. The first is the
+	// head, which must hold the count of writes and a nonce of this attempt (invariant 1).
+	AppendFront(pieces patch.Pieces, writes uint64) patch.Pieces
 	// HasSteps reports whether the steps follow, which in a closed task they do not.
 	HasSteps() bool
 	// Owns reports whether this attempt has written a value, and may write over it.
@@ -113,9 +116,9 @@ func (j *Journal) write(ctx context.Context) error {
 	began := time.Now()
 	j.writes++
 	pieces, changes := j.snapshot()
-	next := &version{pieces: pieces}
+	next := version{pieces: pieces}
 	for _, c := range j.copies {
-		if err := j.replace(ctx, c, next); err != nil {
+		if err := j.replace(ctx, c, &next); err != nil {
 			return err
 		}
 	}
@@ -132,7 +135,7 @@ func (j *Journal) replace(ctx context.Context, c *storedCopy, next *version) err
 			return err
 		}
 		if bytes.Equal(current, op.Value) {
-			c.standing = next
+			c.standing = *next
 			return nil
 		}
 		if !j.frame.Owns(current) {
@@ -146,11 +149,15 @@ func (j *Journal) replace(ctx context.Context, c *storedCopy, next *version) err
 
 // snapshot returns the value to store, and how many changes it has. It needs the write lock.
 func (j *Journal) snapshot() (pieces patch.Pieces, changes uint64) {
-	pieces = j.frame.Front(j.writes)
 	j.mu.Lock()
 	defer j.mu.Unlock()
+	var steps []*step
 	if j.frame.HasSteps() {
-		pieces = j.steps.appendTo(pieces)
+		steps = j.steps.inOrder
+	}
+	pieces = j.frame.AppendFront(make(patch.Pieces, 0, maxFront+len(steps)), j.writes)
+	for _, s := range steps {
+		pieces = append(pieces, s.encoded)
 	}
 	return pieces, j.changes
 }

@@ -33,8 +33,8 @@ type callFrame struct {
 	fingerprint record.Fingerprint
 }
 
-func (f callFrame) Front(writes uint64) patch.Pieces {
-	return patch.Pieces{record.Journal{Owner: f.owner, Writes: writes, Fingerprint: f.fingerprint}.Head()}
+func (f callFrame) AppendFront(pieces patch.Pieces, writes uint64) patch.Pieces {
+	return append(pieces, record.Journal{Owner: f.owner, Writes: writes, Fingerprint: f.fingerprint}.Head())
 }
 
 func (callFrame) HasSteps() bool { return true }

@@ -65,10 +65,10 @@ func frameOf(t record.Task) *frame {
 	return &frame{t, request, ending}
 }
 
-func (f *frame) Front(writes uint64) patch.Pieces {
+func (f *frame) AppendFront(pieces patch.Pieces, writes uint64) patch.Pieces {
 	t := f.Task
 	t.Writes = writes
-	return patch.Pieces{t.Head(), f.request, f.ending}
+	return append(pieces, t.Head(), f.request, f.ending)
 }
 
 func (f *frame) HasSteps() bool { return f.IsOpen() }
