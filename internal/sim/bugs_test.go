@@ -113,10 +113,6 @@ var bugs = []bug{
 		"j.writes++", "", stepsKept,
 	},
 	{
-		"patch made for a value that does not stand", "internal/journal/copy.go",
-		"patch.Pieces{value[:headSize], value[headSize:]}", "append(patch.Pieces{value[:headSize]}, like[1:]...)", stepsKept,
-	},
-	{
 		"journal not tied to its fingerprint", "internal/journal/open.go",
 		"!found.Fingerprint.Matches(o.Fingerprint)", "false", oneRequest,
 	},

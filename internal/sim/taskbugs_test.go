@@ -40,6 +40,10 @@ var taskBugs = []bug{
 		"t.Steps = slices.DeleteFunc(slices.Clone(t.Steps), func(s record.Step) bool { return !s.IsFinished() })", cancelTellsAll,
 	},
 	{
+		"task: patch made for a value that does not stand", "internal/journal/copy.go",
+		"patch.Pieces{value[:headSize], value[headSize:]}", "append(patch.Pieces{value[:headSize]}, like[1:]...)", stepsKept,
+	},
+	{
 		"task: NoEffect not stored", "internal/journal/step.go",
 		"j.steps.drop(name)\n\tj.changes++", "j.changes++", noEffectKept,
 	},
