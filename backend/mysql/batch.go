@@ -47,14 +47,20 @@ func (b batch) statements() []string {
 }
 
 func (b batch) lock() string {
-	rows := joinEach(b, ",", func(op *storekit.Op) string {
-		if op.Kind != storekit.Create {
-			return "(" + keyLiteral(op.Key) + ",NULL," + longAgo + ")"
-		}
-		return "(" + keyLiteral(op.Key) + "," + bytesLiteral(op.Value) + "," + expiryLiteral(op) + ")"
-	})
-	return `INSERT INTO dedup_records (record_key, value, expires_at) VALUES ` + scratchRow() + "," + rows + replaceIfExpired
+	return insertRows + scratchRow() + "," + joinEach(b, ",", rowOf) + replaceIfExpired
 }
+
+const insertRows = `INSERT INTO dedup_records (record_key, value, expires_at) VALUES `
+
+// rowOf is the row that a call gives its key if that has none.
+func rowOf(op *storekit.Op) string {
+	if op.Kind != storekit.Create {
+		return row(keyLiteral(op.Key), "NULL", longAgo)
+	}
+	return row(keyLiteral(op.Key), bytesLiteral(op.Value), expiryLiteral(op))
+}
+
+func row(key, value, expiry string) string { return "(" + key + "," + value + "," + expiry + ")" }
 
 // scratchRow makes every transaction write, so that its commit waits for the disk and for a semi-synchronous replica.
 //
@@ -64,7 +70,7 @@ func (b batch) lock() string {
 func scratchRow() string {
 	var nonce [8]byte
 	rand.Read(nonce[:])
-	return "(CONCAT(_binary'-',CONNECTION_ID())," + bytesLiteral(nonce[:]) + "," + longAgo + ")"
+	return row("CONCAT(_binary'-',CONNECTION_ID())", bytesLiteral(nonce[:]), longAgo)
 }
 
 // read uses FOR UPDATE although it holds the locks already, so that neither a query cache nor a proxy's replica answers it.

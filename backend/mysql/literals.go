@@ -11,7 +11,7 @@ import (
 	"github.com/dedup/dedup/backend/storekit"
 )
 
-// Arguments are written into a statement's text. A prepared statement would cost a round trip for each size of
+// The arguments of a batch are written into its statements' text. A prepared statement would cost a round trip for each size of
 // batch, and cannot share a request with others. These literals need no escapes, so they mean
 // the same under any sql_mode and character set.
 
@@ -45,16 +45,26 @@ func keyLiteral(key string) string {
 	return "_binary'" + key + "'"
 }
 
-// expiryLiteral rounds up, because a record must never expire early. A TTL of 0 stands for no record.
 func expiryLiteral(op *storekit.Op) string {
-	if op.TTL == 0 {
-		return longAgo
+	if date, isFixed := fixedExpiry(op); isFixed {
+		return date
 	}
-	if sqlstore.IsListed(op.Key, op.TTL) {
-		return listedExpiry
-	}
-	return now + "+INTERVAL " + strconv.FormatInt(int64((op.TTL-1)/time.Microsecond)+1, 10) + " MICROSECOND"
+	return now + "+INTERVAL " + strconv.FormatInt(microseconds(op.TTL), 10) + " MICROSECOND"
 }
+
+// fixedExpiry returns the literal of an expiry that does not depend on the time. A TTL of 0 stands for no record.
+func fixedExpiry(op *storekit.Op) (date string, isFixed bool) {
+	switch {
+	case op.TTL == 0:
+		return longAgo, true
+	case sqlstore.IsListed(op.Key, op.TTL):
+		return listedExpiry, true
+	}
+	return "", false
+}
+
+// microseconds rounds up, because a record must never expire early.
+func microseconds(ttl time.Duration) int64 { return int64((ttl-1)/time.Microsecond) + 1 }
 
 // joinEach writes each item with format, and separator between them.
 func joinEach[T any](items []T, separator string, format func(T) string) string {

@@ -50,6 +50,8 @@ type Store struct {
 	endPurge func()
 	lister   *sqlstore.Lister
 
+	inserts, updates forecast // of the two kinds of shortcut
+
 	tablesChecked atomic.Bool
 	indexRenamed  atomic.Bool // the table has no index with the name that the schema gives it
 	oneByOne      atomic.Bool // the pool's connections take only one statement in a request
@@ -64,7 +66,8 @@ type kit = storekit.Store
 //
 // With multiStatements=true in the pool's DSN a batch takes one round trip, and otherwise seven to ten.
 // If work can take all of the pool's connections, it starves the renewal of its own lease, so
-// prefer a pool that the store has to itself.
+// prefer a pool that the store has to itself. A store that is opened by its URL has one, and
+// answers most calls with a single statement, which costs the server a third as much.
 func New(db *sql.DB, _ Options) *Store {
 	s := &Store{}
 	s.start(db)
@@ -133,7 +136,30 @@ func (s *Store) withTables(ctx context.Context, use func() error) error {
 	return use()
 }
 
+// run answers a batch by a shortcut if it can, and otherwise by a transaction.
 func (s *Store) run(ctx context.Context, b batch) error {
+	forecast := s.forecastFor(b)
+	if forecast == nil {
+		return s.runTransaction(ctx, b)
+	}
+	if forecast.isGood() {
+		err := s.takeShortcut(ctx, b)
+		if err == nil {
+			return nil
+		}
+		forecast.noteMiss()
+		if !errors.Is(err, errMissed) {
+			return err
+		}
+	}
+	if err := s.runTransaction(ctx, b); err != nil {
+		return err
+	}
+	forecast.learnFrom(b)
+	return nil
+}
+
+func (s *Store) runTransaction(ctx context.Context, b batch) error {
 	results, err := s.transact(ctx, b.statements()...)
 	if err != nil {
 		return err
@@ -144,12 +170,14 @@ func (s *Store) run(ctx context.Context, b batch) error {
 // The server's error numbers that the store acts on. MySQL and MariaDB agree on them.
 const (
 	diskFull        = 1021
+	duplicateKey    = 1062
 	syntaxError     = 1064
 	tableFull       = 1114
 	noSuchTable     = 1146
 	noSuchIndex     = 1176
 	lockWaitTimeout = 1205
 	deadlock        = 1213
+	refusedByOption = 1290 // such as read_only
 	outOfRange      = 1690
 )
 

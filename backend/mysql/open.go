@@ -93,18 +93,6 @@ func (h *hosts) Connect(ctx context.Context) (driver.Conn, error) {
 	return nil, errors.Join(reasons...)
 }
 
-func connectIfWritable(ctx context.Context, connector driver.Connector) (driver.Conn, error) {
-	conn, err := connector.Connect(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := conn.(driver.ExecerContext).ExecContext(ctx, checkWritable, nil); err != nil {
-		_ = conn.Close()
-		return nil, explain(err)
-	}
-	return conn, nil
-}
-
 var (
 	// driverParams go to the driver as they are.
 	driverParams = []string{

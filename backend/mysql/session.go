@@ -9,19 +9,25 @@ import (
 
 // This file has the statements that surround those of a transaction.
 
+// These settings are numbers on some servers and words on others. An Aurora reader has only the second on.
+const (
+	isReadOnly       = `CONCAT(@@GLOBAL.read_only) NOT IN ('0', 'OFF')`
+	isInnoDBReadOnly = `CONCAT(@@GLOBAL.innodb_read_only) NOT IN ('0', 'OFF')`
+)
+
 // checkWritable fails on a read-only server, and so ends a request before that has done anything. It adds 1 to
 // the largest integer there, which overflows. The server's own check is not enough, because it lets a privileged user write.
-// An Aurora reader has only innodb_read_only on. The two settings are numbers on some servers and words on others.
-const checkWritable = `SET @dedup_writable = ~0 +
-	(CONCAT(@@GLOBAL.read_only) NOT IN ('0', 'OFF') OR CONCAT(@@GLOBAL.innodb_read_only) NOT IN ('0', 'OFF'))`
+const checkWritable = `SET @dedup_writable = ~0 + (` + isReadOnly + ` OR ` + isInnoDBReadOnly + `)`
+
+// lockWaitSeconds is the least that MySQL allows. By default one locked row would hold up a whole batch for 50 s.
+const lockWaitSeconds = "1"
 
 type setting struct{ name, value string }
 
 // settings apply while a transaction runs. The server cannot limit a setting to one transaction,
 // so the session's own values are saved first and restored afterwards.
 var settings = []setting{
-	// By default one locked row would hold up a whole batch for 50 s. MySQL allows no less than this.
-	{"innodb_lock_wait_timeout", "1"},
+	{"innodb_lock_wait_timeout", lockWaitSeconds},
 	// By default a client that froze between two statements would keep its rows locked for 8 hours.
 	{"wait_timeout", "5"},
 	// These two protect people who type SQL by hand. They would cut a read short, and refuse the purge.

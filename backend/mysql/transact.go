@@ -33,7 +33,7 @@ func (s *Store) withConn(ctx context.Context, use func(conn *sql.Conn, tag strin
 		s.slots.Release()
 		return err
 	}
-	tag := newTag()
+	tag := tagFor(conn)
 	err = use(conn, tag)
 	_ = conn.Close() // it fails only if conn has been discarded
 	answered := err == nil || isServerError(err) || errors.Is(err, errReadOnly)

@@ -111,7 +111,9 @@ func rowsAloneAreNoAnswer(s *site) {
 		// One more packet ends the rows. It has a header of four bytes, which starts with its length.
 		return reply[:len(reply)-len(rest)+4+int(rest[0])]
 	})
-	if current, err := s.via(proxy.Addr).open().Create(s.Context(), "k", marker, time.Hour); err == nil {
+	// The key is taken, since the Create of a fresh one reads no rows.
+	must(s.T, errOf(s.open().Create(s.Context(), "k", marker, time.Hour)))
+	if current, err := s.via(proxy.Addr).open().Create(s.Context(), "k", value, time.Hour); err == nil {
 		s.Errorf("Create = %q", current)
 	}
 }
@@ -132,15 +134,15 @@ func abandonedWaitCountsAgainstThePool(s *site) {
 	proxy := testserver.NewProxy(s.T, s.addr)
 	var first atomic.Pointer[testserver.Conn]
 	proxy.FilterRequests(func(c *testserver.Conn, request []byte) []byte {
-		if bytes.Contains(request, []byte("'k'")) {
+		if bytes.Contains(request, []byte("contested")) {
 			first.CompareAndSwap(nil, c)
 		}
 		return request
 	})
 	store := storetest.OpenStore(s.T, s.via(proxy.Addr).url()+"&pool_max_conns=1")
-	s.begin(`INSERT INTO dedup_records VALUES ('k', 'rival', '2999-01-01')`)
+	s.begin(`INSERT INTO dedup_records VALUES ('contested', 'rival', '2999-01-01')`)
 	outcome := make(chan error, 1)
-	go func() { outcome <- errOf(store.Create(s.Context(), "k", value, time.Hour)) }()
+	go func() { outcome <- errOf(store.Create(s.Context(), "contested", value, time.Hour)) }()
 	s.awaitWaiters(1)
 	first.Load().Cut()
 	if err := <-outcome; err == nil {
@@ -148,7 +150,7 @@ func abandonedWaitCountsAgainstThePool(s *site) {
 	}
 	ctx, cancel := context.WithTimeout(s.Context(), 200*time.Millisecond)
 	defer cancel()
-	_, _ = store.Create(ctx, "k", value, time.Hour) // it fails, whether it is sent or not
+	_, _ = store.Create(ctx, "contested", value, time.Hour) // it fails, whether it is sent or not
 	var waiters int
 	must(s.T, s.admin.QueryRow(`SELECT count(*) FROM information_schema.processlist
 		WHERE db = DATABASE() AND id <> CONNECTION_ID() AND info LIKE '%INSERT INTO dedup_records%'`).Scan(&waiters))

@@ -15,7 +15,8 @@ import (
 	"github.com/dedup/dedup/internal/storetest"
 )
 
-const isCommitting = `info LIKE '%COMMIT%' AND id <> CONNECTION_ID()`
+// isCommitting also finds a statement that commits by itself.
+const isCommitting = `(info LIKE '%COMMIT%' OR info LIKE '/* dedup %') AND id <> CONNECTION_ID()`
 
 // sessions counts the server's sessions that meet a condition.
 func (s *site) sessions(condition string) (count int) {
@@ -33,7 +34,7 @@ func TestAbandonedCommitsCountAgainstThePool(t *testing.T) {
 	sent := make(chan *testserver.Conn, 1)
 	proxy.FilterRequests(func(c *testserver.Conn, request []byte) []byte {
 		switch {
-		case bytes.Contains(request, []byte("'abandoned")):
+		case bytes.Contains(request, []byte("abandoned")):
 			sent <- c
 		case bytes.Contains(request, []byte("DELETE dedup_records")): // the purger's commit would wait too
 			c.Cut()
