@@ -27,7 +27,7 @@ func (in *Inbox[Tx]) ClaimBatch(ctx context.Context, tx Tx, keys []string) (firs
 	if err != nil {
 		return nil, err
 	}
-	c, err := in.claimAll(ctx, tx, keys, checked)
+	c, err := in.claimAll(ctx, tx, ownedByCaller, keys, checked)
 	return c.first, in.failure(err)
 }
 
@@ -43,7 +43,7 @@ type hashed struct {
 	index int
 }
 
-func (in *Inbox[Tx]) claimAll(ctx context.Context, tx Tx, keys []string, checked call.Keys) (c batchClaim, err error) {
+func (in *Inbox[Tx]) claimAll(ctx context.Context, tx Tx, by owner, keys []string, checked call.Keys) (c batchClaim, err error) {
 	sorted := make([]*hashed, len(checked.Distinct))
 	for n, i := range checked.Distinct {
 		sorted[n] = &hashed{[sha256.Size]byte(hashOf(keys[i])), i}
@@ -59,7 +59,7 @@ func (in *Inbox[Tx]) claimAll(ctx context.Context, tx Tx, keys []string, checked
 		return batchClaim{}, err
 	}
 	var marked []byte
-	marked, c.pending, err = in.table.claimAll(ctx, tx, asked, bound)
+	marked, c.pending, err = in.table.claimAll(ctx, tx, by, asked, bound)
 	if err != nil {
 		return batchClaim{}, err
 	}
@@ -125,7 +125,7 @@ func (in *Inbox[Tx]) tryBatch(ctx context.Context, keys []string, checked call.K
 			}
 		}
 	}()
-	c, err := in.claimAll(ctx, tx, keys, checked)
+	c, err := in.claimAll(ctx, tx, ownedByInbox, keys, checked)
 	if err != nil {
 		return failAll(keys, in.unavailable(ctx, err))
 	}

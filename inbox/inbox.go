@@ -52,7 +52,7 @@ func (in *Inbox[Tx]) Claim(ctx context.Context, tx Tx, key string) (first bool, 
 	if err := checkKey(key); err != nil {
 		return false, err
 	}
-	c, err := in.claim(ctx, tx, key, mark{})
+	c, err := in.claim(ctx, tx, ownedByCaller, key, mark{})
 	return c.first && err == nil, in.failure(err)
 }
 

@@ -15,22 +15,40 @@ import (
 // shows that they are in another transaction.
 
 const (
-	// The server goes on waiting for a lock after its client has left. Without the limit, duplicates
-	// of one stuck key that give up one after another could take all of its connections.
-	// MySQL 8 makes a decimal of that LEAST, which the variable would refuse.
-	changeSession = `SET @dedup_autocommit = @@autocommit, @dedup_lock_wait = @@innodb_lock_wait_timeout,
-		autocommit = 0, innodb_lock_wait_timeout = CAST(LEAST(@@innodb_lock_wait_timeout, %d) AS UNSIGNED)`
-	restoreSession = `SET autocommit = @dedup_autocommit, innodb_lock_wait_timeout = @dedup_lock_wait, @dedup_autocommit = NULL, @dedup_lock_wait = NULL`
-
-	longestLockWait = 1 << 30 // in seconds
+	setSavepoint     = `SAVEPOINT dedup_inbox`
+	releaseSavepoint = `RELEASE SAVEPOINT dedup_inbox`
 )
+
+// changeSession turns autocommit off, and under a deadline also limits the wait for a lock. The server goes on waiting
+// after its client has left, so duplicates of one stuck key that give up one after another could take all of its connections.
+func changeSession(ctx context.Context) string {
+	const turnOffAutocommit = `SET @dedup_autocommit = @@autocommit, autocommit = 0`
+	deadline, has := ctx.Deadline()
+	if !has {
+		return turnOffAutocommit
+	}
+	seconds := max(time.Until(deadline), 0)/time.Second + 1
+	// MySQL 8 makes a decimal of that LEAST, which the variable would refuse.
+	return fmt.Sprintf(turnOffAutocommit+`, @dedup_lock_wait = @@innodb_lock_wait_timeout,
+		innodb_lock_wait_timeout = CAST(LEAST(@@innodb_lock_wait_timeout, %d) AS UNSIGNED)`, seconds)
+}
+
+// restoreSession undoes changeSession. If that has not run, the server refuses the NULL, and the connection is dropped.
+func restoreSession(ctx context.Context) string {
+	const restoreAutocommit = `SET autocommit = @dedup_autocommit, @dedup_autocommit = NULL`
+	if _, has := ctx.Deadline(); !has {
+		return restoreAutocommit
+	}
+	return restoreAutocommit + `, innodb_lock_wait_timeout = @dedup_lock_wait, @dedup_lock_wait = NULL`
+}
 
 var (
 	errRolledBackMidway = errors.New("the transaction was rolled back during the work, as by a deadlock; what is still open is rolled back too")
 	errCommittedMidway  = errors.New("a statement of the work has committed the transaction, so a crash could have split it; what is still open is committed too")
 )
 
-func (m mysql) begin(ctx context.Context) (*sql.Tx, endFunc, error) {
+// begin leaves changeSession and the savepoint to the claim, whose round trip they can share.
+func (m *mysql) begin(ctx context.Context) (*sql.Tx, endFunc, error) {
 	if err := m.commits.awaitAbandoned(ctx, m.db); err != nil {
 		return nil, nil, err
 	}
@@ -44,27 +62,17 @@ func (m mysql) begin(ctx context.Context) (*sql.Tx, endFunc, error) {
 		isLost := rollBack(tx)
 		drop := reconnect || isLost
 		if !drop {
-			_, err := conn.ExecContext(ctx, restoreSession)
+			_, err := conn.ExecContext(ctx, restoreSession(ctx))
 			drop = err != nil
 		}
 		giveBack(conn, drop)
 		return isLost
 	}
-	lockWait := int64(longestLockWait)
-	if deadline, has := ctx.Deadline(); has {
-		lockWait = int64(max(time.Until(deadline), 0)/time.Second) + 1
-	}
-	for _, statement := range []string{fmt.Sprintf(changeSession, lockWait), `SAVEPOINT dedup_inbox`} {
-		if _, err := tx.ExecContext(ctx, statement); err != nil {
-			end(true)
-			return nil, nil, err
-		}
-	}
 	return tx, m.commits.inBackground(tx, end), nil
 }
 
-func (m mysql) commit(ctx context.Context, tx *sql.Tx, p pending) error {
-	_, err := tx.ExecContext(ctx, `RELEASE SAVEPOINT dedup_inbox`)
+func (m *mysql) commit(ctx context.Context, tx *sql.Tx, p pending) error {
+	_, err := tx.ExecContext(ctx, releaseSavepoint)
 	if err == nil {
 		return m.commits.run(ctx, tx)
 	}

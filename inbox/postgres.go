@@ -89,7 +89,7 @@ func (p *postgres[Tx]) commit(ctx context.Context, tx Tx, _ pending) error {
 	return p.database.commit(ctx, tx)
 }
 
-func (p *postgres[Tx]) claim(ctx context.Context, tx Tx, hash []byte, m mark) (c claim, err error) {
+func (p *postgres[Tx]) claim(ctx context.Context, tx Tx, _ owner, hash []byte, m mark) (c claim, err error) {
 	statement, args := insertMark, []any{hash}
 	switch {
 	case m.ofDo:
@@ -127,7 +127,7 @@ func (p *postgres[Tx]) confirm(ctx context.Context, tx Tx, hash []byte, c *claim
 
 func scratchWrite() string { return fmt.Sprintf(writeNothing, random(sha256.Size)) }
 
-func (p *postgres[Tx]) claimAll(ctx context.Context, tx Tx, hashes []byte, b bindings) (marked []byte, d pending, err error) {
+func (p *postgres[Tx]) claimAll(ctx context.Context, tx Tx, _ owner, hashes []byte, b bindings) (marked []byte, d pending, err error) {
 	statement, args := insertMarks, []any{hashes}
 	if len(b) > 0 {
 		columns := make([]byte, len(hashes))

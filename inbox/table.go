@@ -14,10 +14,11 @@ type table[Tx any] interface {
 	begin(ctx context.Context) (Tx, endFunc, error)
 	commit(ctx context.Context, tx Tx, p pending) error
 
-	claim(ctx context.Context, tx Tx, hash []byte, m mark) (claim, error)
+	// A transaction from begin has one claim or claimAll, before any work.
+	claim(ctx context.Context, tx Tx, by owner, hash []byte, m mark) (claim, error)
 	// claimAll is given hashes end to end, and gives back in the same form those that it has marked.
 	// They come sorted, so that two batches meet their common keys in the same order.
-	claimAll(ctx context.Context, tx Tx, hashes []byte, b bindings) (marked []byte, p pending, err error)
+	claimAll(ctx context.Context, tx Tx, by owner, hashes []byte, b bindings) (marked []byte, p pending, err error)
 	// awaitsStandby reports whether a commit of tx would now wait for a standby.
 	awaitsStandby(ctx context.Context, tx Tx) (bool, error)
 
@@ -42,6 +43,14 @@ type table[Tx any] interface {
 
 // purgeBatch keeps each transaction of a purge short.
 const purgeBatch = 500
+
+// An owner says who has begun a transaction, and will end it.
+type owner int
+
+const (
+	ownedByCaller owner = iota
+	ownedByInbox
+)
 
 // A mark is what a claim writes besides its key.
 type mark struct {

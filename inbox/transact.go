@@ -53,7 +53,7 @@ func (in *Inbox[Tx]) try(ctx context.Context, key string, w work[Tx]) (ran bool,
 			err = afterLostConnection(ctx, err)
 		}
 	}()
-	c, err := in.claim(ctx, tx, key, w.mark)
+	c, err := in.claim(ctx, tx, ownedByInbox, key, w.mark)
 	if err == nil && !c.first && w.onDuplicate != nil {
 		err = w.onDuplicate(ctx, tx)
 	}
@@ -79,7 +79,7 @@ func (in *Inbox[Tx]) try(ctx context.Context, key string, w work[Tx]) (ran bool,
 }
 
 // claim marks key in tx. If it is a step's key, it binds a new mark and checks an earlier one.
-func (in *Inbox[Tx]) claim(ctx context.Context, tx Tx, key string, m mark) (claim, error) {
+func (in *Inbox[Tx]) claim(ctx context.Context, tx Tx, by owner, key string, m mark) (claim, error) {
 	hash := hashOf(key)
 	if m.ofDo {
 		// Do cannot work without the column, so it spares the round trip that asks for it.
@@ -91,7 +91,7 @@ func (in *Inbox[Tx]) claim(ctx context.Context, tx Tx, key string, m mark) (clai
 		}
 		m.binding = bound[string(hash)]
 	}
-	c, err := in.table.claim(ctx, tx, hash, m)
+	c, err := in.table.claim(ctx, tx, by, hash, m)
 	if err == nil && !c.first && m.binding != "" {
 		err = in.checkBinding(ctx, tx, hash, m.binding)
 	}

@@ -31,6 +31,7 @@ type mysqlShop struct {
 	*inbox.Inbox[*sql.Tx]
 	db, admin *sql.DB
 	proxy     *testserver.Proxy
+	params    string
 }
 
 func mysqlAt(t *testing.T, dsn string) *sql.DB {
@@ -43,7 +44,7 @@ func mysqlAt(t *testing.T, dsn string) *sql.DB {
 
 // newMySQLShop drops the tables of the shop before it.
 func newMySQLShop(t *testing.T, addr, params string) mysqlShop {
-	s := mysqlShop{admin: mysqlAt(t, testserver.MySQLDSN(addr)+"?multiStatements=true"), proxy: testserver.NewProxy(t, addr)}
+	s := mysqlShop{admin: mysqlAt(t, testserver.MySQLDSN(addr)+"?multiStatements=true"), proxy: testserver.NewProxy(t, addr), params: params}
 	s.db = mysqlAt(t, testserver.MySQLDSN(s.proxy.Addr)+"?innodb_lock_wait_timeout=20&"+params)
 	s.Inbox = inbox.MySQL(s.db)
 	s.run(t, `DROP TABLE IF EXISTS dedup_inbox, orders, accounts; CREATE TABLE orders (item TEXT)`)
@@ -107,6 +108,7 @@ func TestMySQL(t *testing.T) {
 		"tx_isolation=%27READ-COMMITTED%27&clientFoundRows=true&interpolateParams=true&sql_mode=%27%27&time_zone=%27-11:00%27",
 		"tx_isolation=%27SERIALIZABLE%27&autocommit=0&sql_mode=%27ANSI,TRADITIONAL,NO_BACKSLASH_ESCAPES%27&time_zone=%27%2B11:00%27",
 		ownMode,
+		"multiStatements=true&clientFoundRows=true",
 	} {
 		for name, test := range map[string]func(mysqlShop, *testing.T){
 			"singles": mysqlShop.singles, "batches": mysqlShop.batches, "results": mysqlShop.results, "purge": mysqlShop.purge,
@@ -132,6 +134,43 @@ func TestMySQL(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) { test(newMySQLShop(t, addr, ""), t) })
 	}
+	for name, test := range map[string]func(mysqlShop, *testing.T){
+		"round trips":                mysqlShop.roundTrips,
+		"a claim from another pool":  mysqlShop.claimFromAnotherPool,
+		"a caller that hangs up":     mysqlShop.hangUp,
+		"duplicates that give up":    mysqlShop.duplicatesGiveUp,
+		"work that commits":          mysqlShop.workCommits,
+		"a table that refuses marks": mysqlShop.refusingTable,
+	} {
+		t.Run(name+" with multiStatements", func(t *testing.T) { test(newMySQLShop(t, addr, "multiStatements=true"), t) })
+	}
+}
+
+func (s mysqlShop) roundTrips(t *testing.T) {
+	var requests atomic.Int32
+	s.proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
+		requests.Add(1)
+		if bytes.Contains(request, []byte("SHOW")) && !testserver.OracleMySQL { // which has no plugin here
+			requests.Add(100)
+		}
+		return request
+	})
+	// The first call and the first duplicate ask what the server can do.
+	must(t, errors.Join(errOf(s.Once(t.Context(), "first", s.order)), errOf(s.Once(t.Context(), "first", s.order))))
+	for _, want := range []int32{6, 5} {
+		requests.Store(0)
+		must(t, errOf(s.Once(t.Context(), "k", s.order)))
+		if got := requests.Load(); got != want {
+			t.Errorf("Once took %d round trips, where a SHOW counts 100 more; want %d", got, want)
+		}
+	}
+}
+
+// Unlike the inbox's pool, this one takes one statement at a time.
+func (s mysqlShop) claimFromAnotherPool(t *testing.T) {
+	must(t, errOf(s.Once(t.Context(), "first", s.order)))
+	s.db = mysqlAt(t, testserver.MySQLDSN(s.proxy.Addr))
+	must(t, s.hold(t, "k").Commit())
 }
 
 func (s mysqlShop) singles(t *testing.T) {
@@ -154,6 +193,7 @@ func (s mysqlShop) singles(t *testing.T) {
 	s.db.SetMaxIdleConns(0)
 	s.db.SetMaxIdleConns(1)
 	must(t, s.db.QueryRow(session).Scan(&before))
+	must(t, errOf(s.Once(ctx, "with no deadline", storetest.Nothing)))
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 	defer cancel()
 	must(t, errOf(s.Once(ctx, "last", storetest.Nothing)))
@@ -350,7 +390,7 @@ func (s mysqlShop) hangUp(t *testing.T) {
 
 func (s mysqlShop) duplicatesGiveUp(t *testing.T) {
 	s.hold(t, "k")
-	s.Inbox = inbox.MySQL(mysqlAt(t, testserver.MySQLDSN(s.proxy.Addr)+"?innodb_lock_wait_timeout=3600"))
+	s.Inbox = inbox.MySQL(mysqlAt(t, testserver.MySQLDSN(s.proxy.Addr)+"?"+s.params+"&innodb_lock_wait_timeout=3600"))
 	together(t, func() error {
 		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
 		defer cancel()
