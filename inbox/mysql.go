@@ -6,6 +6,7 @@ import (
 	_ "embed"
 	"encoding/hex"
 	"fmt"
+	"strings"
 	"sync/atomic"
 	"time"
 )
@@ -71,8 +72,15 @@ func (m *mysql) readFingerprint(ctx context.Context, tx *sql.Tx, hash []byte) (c
 	return column, err
 }
 
+// writeResult encodes the result straight into its statement, since each copy of a large one shows in the call's time.
 func (m *mysql) writeResult(ctx context.Context, tx *sql.Tx, hash, result []byte) error {
-	_, err := m.exec(ctx, tx, `UPDATE `+classicPlan+` dedup_inbox SET result = `+literal(result)+` WHERE `+hasHash(hash))
+	before, after := `UPDATE `+classicPlan+` dedup_inbox SET result = x'`, `' WHERE `+hasHash(hash)
+	var statement strings.Builder
+	statement.Grow(len(before) + hex.EncodedLen(len(result)) + len(after))
+	statement.WriteString(before)
+	_, _ = hex.NewEncoder(&statement).Write(result) // a Builder never fails
+	statement.WriteString(after)
+	_, err := m.exec(ctx, tx, statement.String())
 	return err
 }
 
