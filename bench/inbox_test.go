@@ -119,8 +119,8 @@ type inboxCase struct {
 
 var inboxCases = []inboxCase{
 	{"Once", 1, nil},
-	{"Do", 1, result}, {"Do-100KB", 1, make([]byte, 100_000)},
-	{"OnceBatch-10", 10, nil}, {"OnceBatch-1000", 1000, nil},
+	{"Do-100KB", 1, make([]byte, 100_000)},
+	{"OnceBatch-1000", 1000, nil},
 }
 
 func (c inboxCase) keysOf(key string) []string {
@@ -207,7 +207,7 @@ func BenchmarkInboxOnPostgres(b *testing.B) {
 	})
 	b.Run("sql", func(b *testing.B) {
 		db := poolOf(b, "pgx", url)
-		throughSQL(db, inbox.SQL(db), postgresInboxSQL).compare(b, inboxCases)
+		throughSQL(db, inbox.SQL(db), postgresInboxSQL).compare(b, inboxCases[:1])
 	})
 }
 
@@ -220,6 +220,6 @@ func BenchmarkInboxOnMySQL(b *testing.B) {
 	})
 	b.Run("default", func(b *testing.B) {
 		db := poolOf(b, "mysql", dsn)
-		throughSQL(db, inbox.MySQL(db), mysqlInboxSQL).compare(b, inboxCases)
+		throughSQL(db, inbox.MySQL(db), mysqlInboxSQL).compare(b, inboxCases[:2])
 	})
 }

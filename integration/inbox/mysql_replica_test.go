@@ -104,6 +104,7 @@ func TestMySQLWhileTheReplicaIsAway(t *testing.T) {
 	for name, test := range map[string]func(mysqlShop, *testing.T){
 		"every call waits, until its context ends":      mysqlShop.everyCallWaits,
 		"a user who may not delete waits too":           mysqlShop.waitsWithFewRights,
+		"a successor has another name for its setting":  mysqlShop.waitsUnderAnotherName,
 		"a batch that rolls back confirms no duplicate": mysqlShop.failedBatchConfirmsNothing,
 		"calls that give up take no more connections":   mysqlShop.abandonedCommitsDoNotPileUp,
 		"a commit that is lost holds up no other":       mysqlShop.lostCommitHoldsNothingUp,
@@ -179,6 +180,17 @@ func (s mysqlShop) waitsWithFewRights(t *testing.T) {
 	}
 	s.startWaiting(t)
 	wantUnavailable(t, s.giveUp(t, deliver))
+}
+
+// The proxy makes the name that the inbox has learned one that the server does not know.
+func (s mysqlShop) waitsUnderAnotherName(t *testing.T) {
+	deliver := func(ctx context.Context) error { return errOf(s.Once(ctx, "k", s.order)) }
+	must(t, deliver(t.Context()))
+	s.proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
+		return bytes.Replace(request, []byte("@@GLOBAL.rpl_"), []byte("@@GLOBAL.old_"), 1)
+	})
+	s.startWaiting(t)
+	wantError(t, s.giveUp(t, deliver), context.Canceled, "standby")
 }
 
 func (s mysqlShop) failedBatchConfirmsNothing(t *testing.T) {

@@ -147,12 +147,10 @@ func TestMySQL(t *testing.T) {
 }
 
 func (s mysqlShop) roundTrips(t *testing.T) {
-	var requests atomic.Int32
+	var requests, shows atomic.Int32
 	s.proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
 		requests.Add(1)
-		if bytes.Contains(request, []byte("SHOW")) && !testserver.OracleMySQL { // which has no plugin here
-			requests.Add(100)
-		}
+		shows.Add(int32(bytes.Count(request, []byte("SHOW"))))
 		return request
 	})
 	// The first call and the first duplicate ask what the server can do.
@@ -161,8 +159,11 @@ func (s mysqlShop) roundTrips(t *testing.T) {
 		requests.Store(0)
 		must(t, errOf(s.Once(t.Context(), "k", s.order)))
 		if got := requests.Load(); got != want {
-			t.Errorf("Once took %d round trips, where a SHOW counts 100 more; want %d", got, want)
+			t.Errorf("Once took %d round trips, want %d", got, want)
 		}
+	}
+	if got := shows.Load(); got != 1 && !testserver.OracleMySQL { // which has no plugin here, and so no name to remember
+		t.Errorf("two duplicates have listed the server's variables %d times", got)
 	}
 }
 
