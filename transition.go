@@ -31,12 +31,15 @@ func (g *Guard) Transition(ctx context.Context, key, from, to string, opts ...Ca
 		if err := checkStep(from, to); err != nil {
 			return err
 		}
-		settings, err := call.Apply(call.Settings{Retention: g.config.stateRetention}, "Transition", opts, call.Retention)
+		settings, err := call.Apply(call.Settings{Retention: g.config.stateRetention}, "Transition", opts, call.Retention, call.OwnerOf)
 		if err != nil {
 			return err
 		}
 		t := transition{key: g.storedKey(record.KindState, key), from: from, to: to, retention: settings.Retention}
 		rand.Read(t.id[:])
+		if settings.OwnerOf != "" {
+			t.ownedKey = g.keyPrefix.CallKeys(settings.OwnerOf).Record
+		}
 
 		answer, storeErr := g.take(ctx, &t)
 		switch {
@@ -53,6 +56,10 @@ func (g *Guard) Transition(ctx context.Context, key, from, to string, opts ...Ca
 // take returns the transition's answer, which is nil if it has won, or else a store's failure.
 func (g *Guard) take(ctx context.Context, t *transition) (answer, storeErr error) {
 	if g.client.IsMoving() {
+		answer, storeErr = g.lookAtOwned(ctx, t)
+		if answer != nil || storeErr != nil {
+			return answer, storeErr
+		}
 		return g.takeInBoth(ctx, t)
 	}
 	storeErr = g.client.Stores()[0].Retry(ctx, func(a lease.Attempt) (err error) {
@@ -83,6 +90,7 @@ type transition struct {
 	from, to  string
 	retention time.Duration
 	id        record.StepID
+	ownedKey  string // as stored, or empty; see transition_owner.go
 
 	standing    []byte // the value that was last seen in the store
 	sent        bool   // a write has gone out
@@ -94,11 +102,10 @@ func (t *transition) try(a lease.Attempt) (answer, storeErr error) {
 	// Even a key's first step begins with a read. Otherwise it could not tell an old key from one
 	// that it has started itself and that others have moved on.
 	if !t.sent {
-		reply := a.Do(dispatch.Op{Kind: dispatch.Get, Key: t.key})
-		if reply.Err != nil {
-			return nil, reply.Err
+		answer, storeErr = t.read(a)
+		if answer != nil || storeErr != nil {
+			return answer, storeErr
 		}
-		t.standing = reply.Current
 	}
 	a = a.Begun() // To refuse the write would waste the read, or leave an earlier write in doubt.
 	for {
@@ -115,6 +122,15 @@ func (t *transition) try(a lease.Attempt) (answer, storeErr error) {
 		}
 		t.standing = reply.Current
 	}
+}
+
+func (t *transition) read(a lease.Attempt) (answer, storeErr error) {
+	if t.ownedKey != "" {
+		return t.readWithOwned(a)
+	}
+	reply := a.Do(dispatch.Op{Kind: dispatch.Get, Key: t.key})
+	t.standing = reply.Current
+	return nil, reply.Err
 }
 
 func (t *transition) noteSent(replaced record.State) {

@@ -29,6 +29,7 @@ const (
 	Private OptionName = "Private" // see [NewPrivate]
 	Detail  OptionName = "Detail"  // see [NewDetail]
 	Keep    OptionName = "Keep"    // see [NewKeep]
+	OwnerOf OptionName = "OwnerOf" // see [NewOwnerOf]
 )
 
 // An Option is what a dedup.CallOption is made of. The two convert to each other, and so
@@ -39,6 +40,7 @@ type Option = struct {
 	fingerprint record.Fingerprint
 	detailer    Detailer
 	result      *Result
+	key         string
 }
 
 // NewOption returns the option of that name, with d if it takes a duration.
@@ -74,6 +76,13 @@ type Result struct {
 // It is for an adapter that needs a result, and must not bypass the Once of a user's wrapper.
 func NewKeep(r *Result) Option { return Option{name: Keep, result: r} }
 
+// AnyOwner is the owner of a key whose record was stored without one. It is part of the stored format.
+const AnyOwner = "*"
+
+// NewOwnerOf returns the option for a Transition whose state names the owner of key, which is that of a Do.
+// If key has a record already, the step goes to [AnyOwner] in place of the state that was asked for.
+func NewOwnerOf(key string) Option { return Option{name: OwnerOf, key: key} }
+
 // Settings are those of one call.
 type Settings struct {
 	TTL         time.Duration // of the lock, the token or the lease
@@ -86,6 +95,7 @@ type Settings struct {
 	Private     bool
 	Detailer    Detailer
 	Result      *Result
+	OwnerOf     string
 
 	// KeepsOverdue means that work keeps its key after MaxRun. It is so unless the user has set a MaxRun.
 	KeepsOverdue bool
@@ -136,6 +146,8 @@ func (s *Settings) apply(opt Option) error {
 		s.Detailer = opt.detailer
 	case Keep:
 		s.Result = opt.result
+	case OwnerOf:
+		s.OwnerOf = opt.key
 	}
 	return nil
 }

@@ -25,18 +25,16 @@ type delivery struct {
 	isReportOnly bool // so the owners and records are those under the keys of [reportKey]
 }
 
-// everyEndpoint is the owner of a key whose record was stored without an owner.
-const everyEndpoint = "*"
-
-// key returns the key under which the event is handled at this endpoint. That takes four round trips for each key that it tries.
+// key returns the key under which the event is handled at this endpoint. Each key that it tries takes one round trip,
+// and another if that key has no owner yet.
 func (d delivery) key(ctx context.Context, g *dedup.Guard, retention time.Duration) (string, error) {
 	for _, shorter := range [][]string{{d.source, d.id}, {d.source, d.id, d.path}} {
 		key := prefixedKey("webhook", shorter)
-		owner, err := d.claimOwnership(ctx, g, key, prefixedKey("webhook-owner", shorter), retention)
+		isOwner, err := d.claimOwnership(ctx, g, key, prefixedKey("webhook-owner", shorter), retention)
 		if err != nil {
 			return "", err
 		}
-		if d.isAt(owner) {
+		if isOwner {
 			return key, nil
 		}
 	}
@@ -49,31 +47,23 @@ func prefixedKey(prefix string, parts []string) string {
 	return dedup.Key(append([]string{prefix}, parts...)...)
 }
 
-// claimOwnership makes this endpoint the owner of key, unless key has an owner or a record. It returns the owner that stands.
-func (d delivery) claimOwnership(ctx context.Context, g *dedup.Guard, key, ownerKey string, retention time.Duration) (string, error) {
+// claimOwnership makes this endpoint the owner of key, unless key has an owner. A key that has a record and
+// no owner becomes that of every endpoint. It reports whether key is this endpoint's to use.
+func (d delivery) claimOwnership(ctx context.Context, g *dedup.Guard, key, ownerKey string, retention time.Duration) (bool, error) {
 	if d.isReportOnly {
 		key = reportKey(key)
 		ownerKey = reportKey(ownerKey)
 	}
-	status, err := g.Inspect(ctx, key)
-	if err != nil {
-		return "", err
-	}
-	// An owner is stored before its record. So if there is a record and the Transition succeeds, the record never had an owner.
-	owner := d.endpoint()
-	if status == dedup.StatusRunning || status == dedup.StatusDone {
-		owner = everyEndpoint
-	}
 	// Deliveries come for up to one retention, and the record of the last one must not outlive its owner.
 	lasts := dedup.Retention(min(2*retention, call.MaxDuration))
-	err = g.Transition(ctx, ownerKey, "", owner, lasts)
+	err := g.Transition(ctx, ownerKey, "", d.endpoint(), lasts, call.NewOwnerOf(key))
 	if taken, ok := errors.AsType[*dedup.StateError](err); ok {
-		return taken.Current, nil
+		return d.isAt(taken.Current), nil
 	}
 	if err != nil && !errors.Is(err, dedup.ErrDuplicate) {
-		return "", err
+		return false, err
 	}
-	return owner, nil
+	return true, nil
 }
 
 // endpoint names this endpoint as an owner. It has hashes, since a path may hold a secret.
@@ -81,7 +71,7 @@ func (d delivery) endpoint() string { return hashOfName(d.path) + "@" + hashOfNa
 
 // isAt reports whether the delivery has come to the endpoint that owner names.
 func (d delivery) isAt(owner string) bool {
-	if owner == everyEndpoint {
+	if owner == call.AnyOwner {
 		return true
 	}
 	path, host, _ := strings.Cut(owner, "@")
