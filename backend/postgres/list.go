@@ -61,9 +61,6 @@ const (
 	// entries as dead. A plan that is not generic would be made anew for each page, and might read the index to make its estimate.
 	configureList = `SELECT set_config('lock_timeout', $1, true), set_config('plan_cache_mode', 'force_generic_plan', true),
 		set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true), set_config('enable_sort', 'off', true)`
-
-	// A read-only server, whose rows may be stale, refuses this. On any other it does nothing.
-	requireWritable = `DELETE FROM dedup_records WHERE false`
 )
 
 // The query has no condition on the key. That would tempt the planner with the primary key, which also has the finished records.

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/dedup/dedup/backend/storekit"
 	"github.com/dedup/dedup/internal/pgsafe"
@@ -17,12 +16,14 @@ import (
 // call's write if its condition holds. A call that did not write is answered from the read.
 //
 // The first round leaves out the read for a Swap or a Delete, since nearly all of those come from the key's holder and
-// succeed. One that does not goes into a second round.
+// succeed. One that does not goes into a second round. So does a read that finds an expired row.
 type round struct {
-	ops         []*storekit.Op
-	lockTimeout time.Duration // 0 for none
-	readsAll    bool          // this is not the first round
-	flush       bool          // write a scratch row, so that the commit waits for the standby even if no call writes
+	ops         []*storekit.Op // sorted by key
+	lockTimeout time.Duration  // 0 for none
+	isLone      bool           // it has the short form of lone.go, and not that of batch.go
+	usesLZ4     bool           // see useLZ4
+	readsAll    bool           // this is not the first round
+	flush       bool           // write a scratch row, so that the commit waits for the standby even if no call writes
 
 	// These are the results, by key.
 	found map[string]row
@@ -42,63 +43,34 @@ type action struct {
 	evidence standby.Evidence
 }
 
-// columns holds the arguments of the calls of one kind.
-type columns struct {
-	keys         []string
-	olds, values [][]byte
-	ttls         []int64
-	positions    []pgtype.Timestamptz
-}
-
+// statements returns the round's transaction.
 func (r *round) statements() *pgx.Batch {
 	r.found = map[string]row{}
 	r.acted = make(map[string]action, len(r.ops))
-	var keys []string // to read
-	var byKind [storekit.Fence + 1]columns
-	for _, op := range r.ops {
-		if r.reads(op) {
-			keys = append(keys, op.Key)
-		}
-		c := &byKind[op.Kind]
-		c.keys = append(c.keys, op.Key)
-		c.olds = append(c.olds, op.Old)
-		c.values = append(c.values, op.Value)
-		c.ttls = append(c.ttls, millis(op.TTL))
-		c.positions = append(c.positions, positionOf(op.Key, op.TTL))
+	lockTimeout := strconv.FormatInt(r.lockTimeout.Milliseconds(), 10)
+	b := &pgx.Batch{}
+	if r.isLone {
+		b.Queue(configure, lockTimeout)
+		r.queueCompression(b)
+		r.queueLone(b, r.ops[0])
+		return b
 	}
-
-	var b pgx.Batch
 	b.Queue(begin)
-	b.Queue(configure, strconv.FormatInt(r.lockTimeout.Milliseconds(), 10))
-	// A Create replaces an expired row by itself, so a round that reads only for Creates needs no expire. Either way the round has a
-	// statement that writes, so a read-only server, whose rows may be stale, refuses it.
-	if len(byKind[storekit.Create].keys) < len(keys) {
-		b.Queue(expire, keys)
-	}
-	if len(keys) > 0 {
-		b.Queue(read, keys).Query(r.scanRows)
-	}
-	// Creates come last, since in a large batch they are the calls that wait for other transactions' locks.
-	if c := byKind[storekit.Swap]; c.keys != nil {
-		b.Queue(swap, c.keys, c.olds, c.values, c.ttls, c.positions).Query(r.scanActions)
-	}
-	if c := byKind[storekit.Delete]; c.keys != nil {
-		b.Queue(remove, c.keys, c.olds).Query(r.scanActions)
-		r.flush = true // a Delete that finds no row may be the retry of a Delete that the standby lacks
-	}
-	if c := byKind[storekit.Fence]; c.keys != nil {
-		b.Queue(fence, c.keys, c.olds).Query(r.scanActions)
-	}
-	if c := byKind[storekit.Create]; c.keys != nil {
-		b.Queue(create, c.keys, c.values, c.ttls, c.positions).Query(r.scanActions)
-	}
-	if r.flush {
-		b.Queue(addScratch)
-		b.Queue(removeScratch)
-	}
+	b.Queue(configureBatch, lockTimeout)
+	r.queueCompression(b)
+	r.queueBatch(b)
 	b.Queue("COMMIT")
-	return &b
+	return b
 }
+
+func (r *round) queueCompression(b *pgx.Batch) {
+	if r.usesLZ4 {
+		b.Queue(useLZ4)
+	}
+}
+
+// isCompressed reports whether op writes a value that the server tries to compress, as it does with rows of about 2 kB or more.
+func isCompressed(op *storekit.Op) bool { return len(op.Value) >= 1800 }
 
 // largeGrowth is by how many bytes a Swap must grow its value to be read in the first round all the same. Such
 // a Swap is mostly a result in place of a claim, and misses after a renewal. To send it again would cost more than the read.
@@ -108,6 +80,9 @@ func (r *round) reads(op *storekit.Op) bool {
 	isSwapOrDelete := op.Kind == storekit.Swap || op.Kind == storekit.Delete
 	return r.readsAll || !isSwapOrDelete || len(op.Value)-len(op.Old) >= largeGrowth
 }
+
+// readsApart reports whether op needs statements that only read. A Create's statement reads by itself.
+func (r *round) readsApart(op *storekit.Op) bool { return op.Kind != storekit.Create && r.reads(op) }
 
 func (r *round) scanRows(rows pgx.Rows) error {
 	var (
@@ -133,10 +108,27 @@ func (r *round) scanActions(rows pgx.Rows) error {
 	return err
 }
 
+func (r *round) scanCreates(rows pgx.Rows) error {
+	var (
+		key       string
+		found     row
+		isCreated bool
+	)
+	_, err := pgx.ForEachRow(rows, []any{&key, &found.value, &isCreated, (*string)(&found.evidence)}, func() error {
+		if isCreated {
+			r.acted[key] = action{evidence: found.evidence}
+		} else {
+			r.found[key] = found
+		}
+		return nil
+	})
+	return err
+}
+
 // setAnswers answers the calls that it can after the commit, and returns the next round for the others.
 // It gives no answer that a failover to the synchronous standby could undo.
 func (r *round) setAnswers(replicated *standby.Horizon) *round {
-	next := &round{lockTimeout: r.lockTimeout, readsAll: true}
+	next := &round{lockTimeout: r.lockTimeout, usesLZ4: r.usesLZ4, readsAll: true}
 	commitWaited := r.flush || len(r.acted) > 0 // for the standby, if there is one
 	for _, op := range r.ops {
 		found := r.found[op.Key]
@@ -149,7 +141,7 @@ func (r *round) setAnswers(replicated *standby.Horizon) *round {
 			op.Fence = acted.fence
 			op.Err = nil
 		case !r.reads(op) || found.expired || shouldHaveActed:
-			// There was no read, or the row expired or changed between two statements, so that the read is no answer.
+			// There was no read, or the row has expired and must be deleted first, or it changed after the read.
 			next.ops = append(next.ops, op)
 		case !commitWaited && !replicated.Covers(found.evidence):
 			// The standby may lack the row. A flush alone would not do, since the next round may go to another server.
@@ -169,55 +161,42 @@ func (r *round) setAnswers(replicated *standby.Horizon) *round {
 // millis rounds up, because a record must never expire early.
 func millis(ttl time.Duration) int64 { return int64((ttl-1)/time.Millisecond) + 1 }
 
-// Each statement takes arrays, with one element for each call. None of them joins the arrays to the table, because a plan
-// that was cached while the table was small would go on scanning it. They use ANY, or a subquery with a lock or an OFFSET.
-// The planner must run such a subquery once for each element, and with enable_seqscan off it uses the index.
+// These parts are in both forms of a round.
 const (
-	// Under a stricter default isolation, one concurrent write would fail a whole batch.
-	begin = `BEGIN ISOLATION LEVEL READ COMMITTED`
-
-	// These settings last for the transaction. client_min_messages makes the server report a cancelled wait for the standby.
+	// The settings last for the transaction, so a pooler passes none on. client_min_messages makes the server report a cancelled
+	// wait for the standby. Without enable_seqscan, a plan that was cached while the table was small would go on scanning it.
 	configure = `SELECT set_config('lock_timeout', $1, true), set_config('client_min_messages', 'warning', true),
-		set_config('enable_seqscan', 'off', true), set_config('plan_cache_mode', 'force_generic_plan', true), ` + pgsafe.RaiseCommit
+		set_config('enable_seqscan', 'off', true), ` + pgsafe.RaiseCommit
 
-	// A key counts as absent only once its expired row is gone. If the row stayed, a Swap that
-	// saw it just before its expiry could revive it.
-	expire = `DELETE FROM dedup_records WHERE key = ANY ($1) AND expires_at <= clock_timestamp()`
+	// The server compresses a large value anew at each write, and its default method can take longer than all the rest of
+	// the write. LZ4 is many times as fast. A server refuses this before version 14, or if it was built without LZ4.
+	useLZ4 = `SELECT set_config('default_toast_compression', 'lz4', true)`
 
-	lockOld = `SELECT FROM dedup_records WHERE key = op.key AND value = op.old AND expires_at > clock_timestamp()`
-
-	// ofRow picks the element of an array that belongs to the row's key.
-	ofRow = `[array_position($1::text[], key)]`
-
-	remove = `DELETE FROM dedup_records WHERE key = ANY (ARRAY (
-		SELECT op.key FROM unnest($1::text[], $2::bytea[]) AS op (key, old) WHERE EXISTS (` + lockOld + ` FOR UPDATE)))
-		RETURNING key, 0, ''`
-
-	// The lock keeps the key's next holder from getting its fence first. It also makes the commit wait for the standby.
-	fence = `SELECT op.key, nextval('dedup_fences'), ''
-		FROM unnest($1::text[], $2::bytea[]) AS op (key, old) WHERE EXISTS (` + lockOld + ` FOR SHARE)`
-
-	// A commit waits for the standby only if it wrote. So these insert a row whose key is no valid store key, and delete it again.
-	addScratch    = `INSERT INTO dedup_records (key, value, expires_at) SELECT '-' || pg_backend_pid(), '', now() WHERE ` + standby.IsAwaited
-	removeScratch = `DELETE FROM dedup_records WHERE key = '-' || pg_backend_pid()`
+	// A read-only server, whose rows may be stale, refuses this. On any other it does nothing.
+	requireWritable = `DELETE FROM dedup_records WHERE false`
 )
 
 var (
-	read = `SELECT key, value, expires_at <= clock_timestamp(), ` + standby.Select("xmin") + ` FROM dedup_records WHERE key = ANY ($1)`
+	readWhere = `WITH writable AS (` + requireWritable + `)
+		SELECT key, value, expires_at <= clock_timestamp(), ` + standby.Select("xmin") + ` FROM dedup_records WHERE `
 
-	// Like remove and fence, create and swap return a row for each call that acted: its key, fence and evidence.
-	acted = ` RETURNING key, 0, ` + standby.Select("xmin")
-
-	// A conflict locks the row, which is a write and so costs a flush to disk. The NOT EXISTS spares an ordinary
-	// duplicate that cost.
-	create = `INSERT INTO dedup_records AS r (key, value, expires_at)
-		SELECT op.key, op.value, coalesce(op.list_position, clock_timestamp() + op.ttl * interval '1 millisecond')
-		FROM unnest($1::text[], $2::bytea[], $3::bigint[], $4::timestamptz[]) AS op (key, value, ttl, list_position)
-		WHERE NOT EXISTS (SELECT FROM dedup_records WHERE key = op.key AND expires_at > clock_timestamp() OFFSET 0)
-		ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at WHERE r.expires_at <= clock_timestamp()` + acted
-
-	// An UPDATE visits each row once, where a lock and then an insert would visit it three times.
-	swap = `UPDATE dedup_records SET value = ($3::bytea[])` + ofRow + `, expires_at = coalesce(($5::timestamptz[])` + ofRow + `,
-			clock_timestamp() + ($4::bigint[])` + ofRow + ` * interval '1 millisecond')
-		WHERE key = ANY ($1::text[]) AND value = ($2::bytea[])` + ofRow + ` AND expires_at > clock_timestamp()` + acted
+	// swapped ends a Swap's statement with a row for scanActions.
+	swapped = ` RETURNING r.key, 0, ` + standby.Select("r.xmin")
 )
+
+// createStatement returns the statement that reads the live rows which match isKey, as "live", and inserts the rows of
+// selectNew. It replaces an expired row. Its rows are for scanCreates.
+//
+// selectNew must leave out the live keys. A conflict locks the row, which is a write, and would cost each duplicate a flush to disk.
+func createStatement(isKey, selectNew string) string {
+	return `WITH live AS (SELECT key, value, false AS is_created, xmin FROM dedup_records WHERE ` + isKey + ` AND expires_at > clock_timestamp()),
+		created AS (INSERT INTO dedup_records AS r (key, value, expires_at) ` + selectNew + `
+			ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at WHERE r.expires_at <= clock_timestamp()
+			RETURNING key, NULL::bytea, true, xmin)
+		SELECT key, value, is_created, ` + standby.Select("xmin") + ` FROM (TABLE live UNION ALL TABLE created) AS answers`
+}
+
+// expiryOf returns the expression for a write's expiry, given those for the results of millis and positionOf.
+func expiryOf(ttl, position string) string {
+	return `coalesce(` + position + `, clock_timestamp() + ` + ttl + ` * interval '1 millisecond')`
+}

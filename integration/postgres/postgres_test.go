@@ -52,6 +52,10 @@ func patient(url string) string {
 func TestConformance(t *testing.T) {
 	for name, start := range map[string]func(testing.TB) (url string){
 		"default": testserver.PostgresURL,
+		"repeatable read and the simple protocol": func(t testing.TB) string {
+			server := testserver.StartPostgres(t, testserver.Options{Config: []string{"default_transaction_isolation=repeatable read"}})
+			return testserver.PostgresAt(server.Addr) + "?default_query_exec_mode=simple_protocol"
+		},
 		"serializable, TLS and no prepared statements": func(t testing.TB) string {
 			certs := testserver.NewCerts(t)
 			server := testserver.StartPostgres(t, testserver.Options{Certs: certs, Config: []string{"default_transaction_isolation=serializable"}})
@@ -206,7 +210,11 @@ func TestStatisticsOfASmallTableCauseNoScans(t *testing.T) {
 			ops = append(ops, batchtest.Op(kind, fmt.Sprint("k", i, "-", kind)))
 		}
 		ops[len(ops)-1].Old = []byte("old")
-		for _, call := range batchtest.To(store)(ctx, ops...) {
+		calls := batchtest.To(store)(ctx, ops...)
+		for _, lone := range ops { // A lone call has statements of its own.
+			calls = append(calls, batchtest.To(store)(ctx, lone)...)
+		}
+		for _, call := range calls {
 			must(t, call.Err)
 		}
 	}
