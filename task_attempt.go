@@ -100,7 +100,8 @@ func (c *taskCall[In, Out]) attempt(ctx context.Context, l *lease.Lease, seen ta
 	g := c.task.guard
 	kept, keeper := l.Keep(ctx)
 	var storeErr error // of the latest write to the task
-	defer func() { releaseClaim(ctx, l, storeErr) }()
+	var isClosed bool  // this attempt has closed the task
+	defer func() { releaseClaim(ctx, l, isClosed, storeErr) }()
 
 	taken, isTaken, err := c.record.Change(kept, l, seen, func(s task.State) (record.Task, bool) {
 		return c.withNewAttempt(s.Task), isWanted(s)
@@ -124,6 +125,7 @@ func (c *taskCall[In, Out]) attempt(ctx context.Context, l *lease.Lease, seen ta
 	defer func() {
 		keeper.Finish()
 		storeErr = c.storeEnd(ctx, attempt, taken, err)
+		isClosed = c.finished && storeErr == nil
 		if storeErr != nil || err != nil {
 			c.output = *new(Out)
 		}
@@ -186,9 +188,16 @@ func (c *taskCall[In, Out]) answerUnstored(ctx context.Context, taken task.State
 	return workErr
 }
 
-// releaseClaim frees a task's claim, also if the caller has hung up. If the store has just failed with storeErr,
-// the release goes on in the background, so that the caller does not wait for another timeout.
-func releaseClaim(ctx context.Context, l *lease.Lease, storeErr error) {
+// releaseClaim frees a task's claim, also if the caller has hung up.
+//
+// The caller does not wait for that if the task is closed, since Do, Peek and Cancel then answer from the record alone.
+// An open task's claim must be gone first, or the caller's own retry would find it in flight. But if the store has just
+// failed with storeErr, that release goes on in the background too, so that the caller does not wait for another timeout.
+func releaseClaim(ctx context.Context, l *lease.Lease, isClosed bool, storeErr error) {
+	if isClosed {
+		l.ReleaseLater(ctx)
+		return
+	}
 	ctx, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
 	if errors.Is(storeErr, ErrUnavailable) {

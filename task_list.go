@@ -2,11 +2,9 @@ package dedup
 
 import (
 	"context"
-	"errors"
 	"iter"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/dedup/dedup/internal/record"
@@ -27,12 +25,12 @@ func (t *Task[In, Out]) Peek(ctx context.Context, key string) (Progress[Out], er
 func (t *Task[In, Out]) peek(ctx context.Context, storedKey string, refusal error) (Progress[Out], error) {
 	g := t.guard
 	c := t.newCall(storedKey)
-	var found foundTask
+	var found task.Found
 	err := g.call(ctx, OpInspect, func() (err error) {
 		if refusal != nil {
 			return refusal
 		}
-		found, err = findTask(ctx, c.record, task.Record.Settle)
+		found, err = findTask(ctx, c.record)
 		return err
 	})
 	if err != nil {
@@ -46,7 +44,7 @@ func (t *Task[In, Out]) peek(ctx context.Context, storedKey string, refusal erro
 		progress.Status = StatusDone
 		err = c.answer(found.State)
 		progress.Value = c.output
-	case found.isClaimed:
+	case found.IsClaimed:
 		progress.Status = StatusRunning
 	default:
 		progress.Status = StatusUnfinished
@@ -54,22 +52,17 @@ func (t *Task[In, Out]) peek(ctx context.Context, storedKey string, refusal erro
 	return progress, err
 }
 
-type foundTask struct {
-	task.State
-	storedKey string
-	isClaimed bool
-}
-
-// findTask reads the claim before the record. In the other order, a task that ends in between would seem to have stopped.
-func findTask(ctx context.Context, r task.Record, read func(task.Record, context.Context) (task.State, error)) (foundTask, error) {
-	found := foundTask{storedKey: r.Key}
-	claim, err := r.Client.Look(ctx, r.ClaimKey())
+// findTask returns a state that the caller may be told of.
+func findTask(ctx context.Context, r task.Record) (task.Found, error) {
+	all, err := task.Find(ctx, r.Client, []string{r.Key})
 	if err != nil {
-		return found, err
+		return task.Found{}, err
 	}
-	found.isClaimed = claim != nil
-	found.State, err = read(r, ctx)
-	return found, err
+	found := all[0]
+	if r.Client.IsMoving() {
+		found.State, found.Err = r.Settle(ctx)
+	}
+	return found, found.Err
 }
 
 func (g *Guard) stepsOfTask(found task.State) (steps []StepProgress) {
@@ -112,10 +105,10 @@ func (t *Task[In, Out]) Unfinished(ctx context.Context) iter.Seq2[Pending[In], e
 	}
 }
 
-func (t *Task[In, Out]) pendingOf(found foundTask) (Pending[In], error) {
+func (t *Task[In, Out]) pendingOf(found task.Found) (Pending[In], error) {
 	s := t.guard.describe(found)
 	pending := Pending[In]{Began: s.Began, Attempts: s.Attempts, LastError: s.LastError, Running: s.Running, Steps: s.Steps}
-	request, err := t.newCall(found.storedKey).openRequest(found.State)
+	request, err := t.newCall(found.Key).openRequest(found.State)
 	if err != nil {
 		return pending, err
 	}
@@ -158,7 +151,7 @@ var copiesInWords = map[task.Copies]Copies{
 func (g *Guard) ListStored(ctx context.Context) iter.Seq2[StoredTask, error] {
 	return func(yield func(StoredTask, error) bool) {
 		for found, err := range g.listedTasks(ctx, "") {
-			described := StoredTask{StoredKey: found.storedKey}
+			described := StoredTask{StoredKey: found.Key}
 			if err == nil {
 				described = g.describe(found)
 			}
@@ -173,14 +166,14 @@ func (g *Guard) ListStored(ctx context.Context) iter.Seq2[StoredTask, error] {
 	}
 }
 
-func (g *Guard) describe(found foundTask) StoredTask {
+func (g *Guard) describe(found task.Found) StoredTask {
 	return StoredTask{
-		StoredKey: found.storedKey,
+		StoredKey: found.Key,
 		Name:      found.Name,
 		Began:     found.Began,
 		Attempts:  int(found.Attempts),
-		LastError: g.taskSealer(found.storedKey).OpenLastError(found.LastError),
-		Running:   found.isClaimed,
+		LastError: g.taskSealer(found.Key).OpenLastError(found.LastError),
+		Running:   found.IsClaimed,
 		Steps:     g.stepsOfTask(found.State),
 		Copies:    copiesInWords[found.Copies],
 	}
@@ -188,21 +181,25 @@ func (g *Guard) describe(found foundTask) StoredTask {
 
 // listedTasks reads each listed task whose key starts with only. It may have been closed since. An error that is
 // not about one task comes last, and without a stored key.
-func (g *Guard) listedTasks(ctx context.Context, only record.TaskPrefix) iter.Seq2[foundTask, error] {
-	return func(yield func(foundTask, error) bool) {
+func (g *Guard) listedTasks(ctx context.Context, only record.TaskPrefix) iter.Seq2[task.Found, error] {
+	return func(yield func(task.Found, error) bool) {
 		listed, err := g.listTasks(ctx, only)
 		if err != nil {
-			yield(foundTask{}, err)
+			yield(task.Found{}, err)
 			return
 		}
 		for storedKeys := range slices.Chunk(slices.Sorted(maps.Keys(listed)), tasksPerRead) {
-			found, errs := g.readTasks(ctx, storedKeys)
-			for i, err := range errs {
-				if err != nil && (errors.Is(err, ErrUnavailable) || ctx.Err() != nil) {
-					yield(foundTask{}, err)
-					return
-				}
-				if !yield(found[i], err) {
+			var all []task.Found
+			err := g.client.Admit(func() (err error) {
+				all, err = task.Find(ctx, g.client, storedKeys)
+				return err
+			})
+			if err != nil {
+				yield(task.Found{}, err)
+				return
+			}
+			for _, found := range all {
+				if !yield(found, found.Err) {
 					return
 				}
 			}
@@ -212,22 +209,6 @@ func (g *Guard) listedTasks(ctx context.Context, only record.TaskPrefix) iter.Se
 
 // tasksPerRead lets reads share their round trips. Even the largest records then take only 16 MiB.
 const tasksPerRead = 32
-
-func (g *Guard) readTasks(ctx context.Context, storedKeys []string) ([]foundTask, []error) {
-	found := make([]foundTask, len(storedKeys))
-	errs := make([]error, len(storedKeys))
-	var reads sync.WaitGroup
-	for i, storedKey := range storedKeys {
-		reads.Go(func() {
-			errs[i] = g.client.Admit(func() (err error) {
-				found[i], err = findTask(ctx, g.taskRecord(storedKey), task.Record.Read)
-				return err
-			})
-		})
-	}
-	reads.Wait()
-	return found, errs
-}
 
 func (g *Guard) listTasks(ctx context.Context, only record.TaskPrefix) (listed map[string]task.StoreSet, err error) {
 	err = g.client.Admit(func() (err error) {

@@ -101,6 +101,7 @@ func TestEachWriteOfATaskSurvivesALostReply(t *testing.T) {
 			w.wantDo(ours, "k", five, "paid 5, ran, accepted", nil)
 			w.wantRuns(till, "charge 5", "mail 5")
 			w.wantPeek(rivals, "k", "done [] paid 5")
+			pass(time.Second) // for the release
 			if sent := len(w.net.sent("")); sent != writes+1 {
 				w.Errorf("with reply %d lost, there were %d calls", lost, sent)
 			}
@@ -578,23 +579,99 @@ func TestATaskIsKeptForTheLongerOfTwoDeploysRetentions(t *testing.T) {
 }
 
 func TestATaskThatEndsWhileItIsReadDoesNotSeemUnfinished(t *testing.T) {
-	for method, check := range map[string]func(*world, *payTask){
-		"Get": func(w *world, task *payTask) { w.wantPeek(task, "k", "done [] paid 5") },
-		"List": func(w *world, task *payTask) {
+	for _, check := range []func(*world, *payTask){
+		func(w *world, task *payTask) { w.wantPeek(task, "k", "done [] paid 5") },
+		func(w *world, task *payTask) {
 			if left := unfinished(w, task); len(left) > 0 {
 				w.Errorf("Unfinished gives %+v", left)
 			}
 		},
 	} {
+		for _, isClaimReadLast := range []bool{false, true} {
+			inWorld(t, func(w *world) {
+				till, ours, rivals := w.payTasks()
+				till.at("mail", takes(time.Second/2, nil))
+				running := start(func() error { return errOf(rivals.Do(w.ctx, "k", five)) })
+				storedKey := w.listStored(w.rival)[0].StoredKey
+				isLate := func(c storeCall) bool { return c.method == "Get" && (c.key != storedKey) == isClaimReadLast }
+				w.net.when(isLate, fate{there: time.Second})
+				check(w, ours)
+				must(w, running())
+			})
+		}
+	}
+}
+
+func TestALookAtTasksTakesOneRoundTrip(t *testing.T) {
+	inWorld(t, func(w *world) {
+		till, ours, rivals := w.payTasks()
+		w.leaveUnfinished("failed", "also failed")
+		w.wantDo(rivals, "done", five, "paid 5, ran, accepted", nil)
+		till.at("mail", takes(time.Second, nil))
+		running := start(func() error { return errOf(rivals.Do(w.ctx, "running", five)) })
+
+		const roundTrip = 10 * time.Millisecond
+		w.net.when(func(c storeCall) bool { return c.method == "Get" }, fate{back: roundTrip})
+		began := time.Now()
+		w.wantPeek(ours, "absent", "absent []")
+		w.wantPeek(ours, "done", "done [] paid 5")
+		w.wantPeek(ours, "failed", "unfinished [{charge true} {mail false}]")
+		w.wantPeek(ours, "running", "running [{charge true} {mail false}]")
+		listed := len(unfinished(w, ours))
+		if took := time.Since(began); listed != 3 || took != 5*roundTrip {
+			w.Errorf("four calls of Peek and a list of %d tasks took %v", listed, took)
+		}
+		must(w, running())
+	})
+}
+
+func TestNobodyWaitsForTheClaimOfAClosedTaskButClose(t *testing.T) {
+	for name, closeTask := range map[string]func(*world, *payTask){
+		"Do": func(w *world, task *payTask) { w.wantDo(task, "k", five, "paid 5, ran, accepted", nil) },
+		"Cancel": func(w *world, task *payTask) {
+			w.leaveUnfinished("k")
+			must(w, errOf(task.Cancel(w.ctx, "k")))
+		},
+	} {
 		inWorld(t, func(w *world) {
-			till, ours, rivals := w.payTasks()
-			till.at("mail", takes(time.Second/2, nil))
-			running := start(func() error { return errOf(rivals.Do(w.ctx, "k", five)) })
-			w.net.next(method, fate{back: time.Second})
-			check(w, ours)
-			must(w, running())
+			_, ours, rivals := w.payTasks()
+			w.net.next("Delete", fate{there: time.Second})
+			began := time.Now()
+			closeTask(w, ours)
+			pass(0)
+			claimKey := w.net.sent("Delete")[0].key
+			isClaimed := func() bool {
+				claim, err := w.store.Get(w.ctx, claimKey)
+				must(w, err)
+				return claim != nil
+			}
+
+			retry, _ := rivals.Do(w.ctx, "k", five)
+			progress, _ := rivals.Peek(w.ctx, "k")
+			_, err := rivals.Cancel(w.ctx, "k")
+			if !retry.Replayed || progress.Status != dedup.StatusDone || errors.Is(err, dedup.ErrInFlight) {
+				w.Errorf("after %s, Do = %+v, Peek = %+v and Cancel = %v", name, retry, progress, err)
+			}
+			if took := time.Since(began); took > 0 || !isClaimed() {
+				w.Errorf("%s has waited for the release: %v", name, took)
+			}
+			must(w, w.g.Close())
+			if isClaimed() {
+				w.Errorf("after %s, Close has left the claim", name)
+			}
 		})
 	}
+}
+
+func TestTheRetryOfAFailedTaskNeverMeetsItsOwnClaim(t *testing.T) {
+	inWorld(t, func(w *world) {
+		till, ours, _ := w.payTasks()
+		w.net.next("Delete", fate{there: time.Second})
+		till.failAt("mail", errWork)
+		w.wantDo(ours, "k", five, ", ran, accepted", errWork)
+		till.set(nil)
+		w.wantDo(ours, "k", five, "paid 5, ran, accepted", nil)
+	})
 }
 
 // The task is stored and will run again, so the step that began it has had an effect.

@@ -53,7 +53,7 @@ var taskBugs = []bug{
 	},
 	{
 		"task move: Peek answers without a repair", "task_list.go",
-		"findTask(ctx, c.record, task.Record.Settle)", "findTask(ctx, c.record, task.Record.Read)", staysClosed,
+		"if r.Client.IsMoving() {", "if false {", staysClosed,
 	},
 	{
 		"task move: new store's outcome beats the previous one's", "internal/task/move.go",

@@ -22,5 +22,9 @@
 //  4. A step is in the record as begun before it runs (see package journal). With 3, a cancellation names each step that has run or still may.
 //  5. Nobody is told that a task is accepted, done or cancelled before the record says so.
 //
-// Start with record.go, which has all that one store needs. attempt.go has the writes of one attempt, and move.go the rules for two stores.
+// The claim of a closed task means nothing, so it is released after its holder has answered. If that process exits
+// first, the claim stays until it expires, which delays only the callers that were already waiting for it.
+//
+// Start with record.go, which has all that one store needs. attempt.go has the writes of one attempt, find.go the
+// reads of those who only look, and move.go the rules for two stores.
 package task

@@ -45,23 +45,10 @@ func (s State) value() []byte {
 // ClaimKey returns the stored key of the task's claim.
 func (r Record) ClaimKey() string { return record.ClaimKeyOf(r.Key) }
 
-// Read returns the task as it stands, and writes nothing. During a move that may be a state of which nobody must be told yet.
-func (r Record) Read(ctx context.Context) (State, error) {
-	if !r.Client.IsMoving() {
-		return r.readIn(ctx, r.Client.Stores()[0])
-	}
-	p, err := r.readPair(ctx)
-	if err != nil {
-		return State{}, err
-	}
-	merged, _ := p.merge()
-	return merged, nil
-}
-
-// Settle is Read for a caller who will answer or act by the state. During a move it first repairs the copies (invariant 7).
+// Settle reads the task for a caller who will answer or act by it. During a move it first repairs the copies (invariant 7).
 func (r Record) Settle(ctx context.Context) (State, error) {
 	if !r.Client.IsMoving() {
-		return r.Read(ctx)
+		return r.readIn(ctx, r.Client.Stores()[0])
 	}
 	p, err := r.readPair(ctx)
 	if err != nil {
