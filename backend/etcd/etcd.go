@@ -27,6 +27,8 @@ const (
 	maxBatch = 126
 	// maxBatches is large enough to keep a distant cluster busy. All batches share one connection.
 	maxBatches = 20
+	// batchCost is high because a transaction goes through gRPC, Raft and a write to disk, however few calls it has.
+	batchCost = time.Millisecond
 )
 
 // Options configures a [Store].
@@ -61,7 +63,8 @@ func newStore(authenticated bool) *Store {
 	s := &Store{leases: leases{maxKeys: keysPerLease(authenticated)}}
 	s.lifetime, s.endLifetime = context.WithCancel(context.Background())
 	s.kit = storekit.New(storekit.Config{
-		Name: "etcd", Send: s.send, MaxBatch: maxBatch, MaxInFlight: maxBatches, HonorsDeadline: true, Close: s.shutDown, Outer: s,
+		Name: "etcd", Send: s.send, MaxBatch: maxBatch, MaxInFlight: maxBatches, BatchCost: batchCost,
+		HonorsDeadline: true, Close: s.shutDown, Outer: s,
 	})
 	return s
 }

@@ -85,6 +85,10 @@ type Config struct {
 	// at least 2. With a pool of connections, it should not exceed the pool's size.
 	MaxInFlight int
 
+	// BatchCost is about how long a batch of one call keeps the client and the server busy; at least 150 µs.
+	// The kit takes the rest of a round trip for distance, and fills it with more batches, which are smaller.
+	BatchCost time.Duration
+
 	// HonorsDeadline promises that Send returns by its context's deadline. A lone call can
 	// then run on its caller's goroutine, which is faster.
 	HonorsDeadline bool
@@ -134,6 +138,7 @@ func New(config Config) *Store {
 		Send:           sender.sendBatch,
 		MaxBatch:       max(config.MaxBatch, 1),
 		MaxInFlight:    cmp.Or(max(config.MaxInFlight, 0), 10),
+		BatchCost:      config.BatchCost,
 		HonorsDeadline: config.HonorsDeadline,
 		PatchFrom:      config.PatchFrom,
 		Shard:          config.Shard,

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/dedup/dedup/backend"
 )
@@ -15,6 +16,7 @@ type Config struct {
 	Send           func(ctx context.Context, ops []*Op)
 	MaxBatch       int
 	MaxInFlight    int
+	BatchCost      time.Duration
 	HonorsDeadline bool
 	PatchFrom      int
 	Shard          func(ctx context.Context, key string) (string, error)

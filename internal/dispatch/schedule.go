@@ -13,9 +13,9 @@ const (
 	// minSenders is how many small batches may be in flight to a nearby server. With two, the server works
 	// on one while this process reads the answers to the other. More would only make each batch smaller.
 	minSenders = 2
-	// senderSpacing is about the time that a batch costs the client and the server. A distant server
-	// gets one more batch in flight for each senderSpacing in its round trip.
-	senderSpacing = 150 * time.Microsecond
+	// minBatchCost is Config.BatchCost for a fast server, such as Redis. A distant server gets
+	// one more batch in flight for each BatchCost in its round trip.
+	minBatchCost = 150 * time.Microsecond
 	// stallAfter is when a small batch counts as stalled, so that the next batch no longer waits for it.
 	stallAfter = 50 * time.Millisecond
 	// maxBatchBytes limits the values in a batch of several calls.
@@ -47,7 +47,7 @@ func (s *shard) nextSmallBatch() *batch {
 	maxBatch := s.queue.config.MaxBatch
 	waiting := s.smallCallsWaiting()
 	// If enough senders are busy, one of them will soon be back, and will take a fuller batch.
-	enoughSenders := minSenders + int(s.window.fastest/senderSpacing)
+	enoughSenders := minSenders + int(s.window.fastest/max(s.queue.config.BatchCost, minBatchCost))
 	if waiting < maxBatch && s.smallSenders >= enoughSenders {
 		return nil
 	}

@@ -45,6 +45,19 @@ func TestADistantServerGetsMoreBatchesAtOnce(t *testing.T) {
 	})
 }
 
+func TestAServerWhoseBatchesCostMuchIsNotTakenToBeDistant(t *testing.T) {
+	withHeldStore(t, func(w *heldStore) {
+		w.config.BatchCost = 6 * time.Millisecond
+		w.startAll("first")
+		time.Sleep(5 * time.Millisecond)
+		w.sent()[0].answer()
+		w.sent()
+		w.startAll("a", "b", "c", "d")
+		w.sent()[1].answer()
+		w.wantSent("first | a | b | c d")
+	})
+}
+
 func TestLargeValuesMakeSmallBatches(t *testing.T) {
 	withHeldStore(t, func(w *heldStore) {
 		w.startAll("a", "b")
