@@ -9,7 +9,7 @@ import (
 )
 
 // wantEnd checks that ctx, and the kinds of child that a store's client makes of it, end with want when end is called.
-func wantEnd(w *heldStore, ctx context.Context, end func(), want error) {
+func (w *heldStore) wantEnd(ctx context.Context, end func(), want error) {
 	w.Helper()
 	type key struct{}
 	child, cancel := context.WithCancel(ctx)
@@ -51,8 +51,8 @@ func TestTheContextOfABatchEndsAtItsDeadlineAndNotWithItsCaller(t *testing.T) {
 				w.Errorf("the deadline is in %v, want %v", time.Until(deadline), timeout)
 			}
 			hangUp(errors.New("the caller's own cause"))
-			time.Sleep(timeout - 1)
-			wantEnd(w, ctx, func() { time.Sleep(1) }, context.DeadlineExceeded)
+			time.Sleep(timeout - time.Nanosecond)
+			w.wantEnd(ctx, func() { time.Sleep(time.Nanosecond) }, context.DeadlineExceeded)
 		})
 	}
 }
@@ -60,13 +60,13 @@ func TestTheContextOfABatchEndsAtItsDeadlineAndNotWithItsCaller(t *testing.T) {
 func TestTheContextOfABatchEndsWhenTheBatchReturns(t *testing.T) {
 	withHeldStore(t, func(w *heldStore) {
 		w.startAll("a")
-		wantEnd(w, w.sent()[0].ctx, w.sent()[0].answer, context.Canceled)
+		w.wantEnd(w.sent()[0].ctx, w.sent()[0].answer, context.Canceled)
 	})
 }
 
 func TestTheContextOfABatchEndsAtClose(t *testing.T) {
 	withHeldStore(t, func(w *heldStore) {
 		w.startAll("a")
-		wantEnd(w, w.sent()[0].ctx, w.Close, context.Canceled)
+		w.wantEnd(w.sent()[0].ctx, w.Close, context.Canceled)
 	})
 }
