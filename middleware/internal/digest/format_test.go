@@ -35,7 +35,7 @@ func TestDigestsAreThoseOfTheStoredFormat(t *testing.T) {
 		r := requestWith(w.mostly("", "a=1", "a=true", "a=1&a=10e-1", "b=a", "%"), contentType)
 		for _, rule := range everyRule {
 			d, err := Of(r, []byte(body), rule)
-			fmt.Fprintln(all, d.Sum, d.DiffersInVersion1, err)
+			fmt.Fprintf(all, "%d %t %v\n", d.Sum, d.DiffersInVersion1, err)
 		}
 		tokens, err := FormValues(r, []byte(body), "a")
 		fmt.Fprintln(all, tokens, err)
