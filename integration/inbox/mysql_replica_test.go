@@ -190,7 +190,7 @@ func (s mysqlShop) waitsUnderAnotherName(t *testing.T) {
 		return bytes.Replace(request, []byte("@@GLOBAL.rpl_"), []byte("@@GLOBAL.old_"), 1)
 	})
 	s.startWaiting(t)
-	wantError(t, s.giveUp(t, deliver), context.Canceled, "standby")
+	wantUnavailable(t, s.giveUp(t, deliver))
 }
 
 func (s mysqlShop) failedBatchConfirmsNothing(t *testing.T) {
