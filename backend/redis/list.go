@@ -16,6 +16,9 @@ import (
 const (
 	// membersPerScan makes a page of about 64 * 32 = 2,048 keys.
 	membersPerScan = 32
+	// membersPerUnknownScan is for a server that INFO does not identify. Its cursors may skip members: nothing shows when
+	// it has been replaced, and those of miniredis are mere offsets. So up to about 60,000 keys are read with no cursor.
+	membersPerUnknownScan = 1024
 	// maxListWait limits a List whose context has no deadline, so that a dead connection is not kept for ever.
 	maxListWait = time.Minute
 	// pruneEvery is how often a listing takes a second round trip, to remove the members whose record someone has deleted by hand.
@@ -126,7 +129,7 @@ func (p *primary) readPage(ctx context.Context, l listScan) error {
 		sc.moveTo(before.incarnation)
 	}
 	sent := time.Now()
-	if err := p.scanSets(ctx, l.scans); err != nil {
+	if err := p.scanSets(ctx, before.incarnation, l.scans); err != nil {
 		return err
 	}
 	if l.prunes {
@@ -140,10 +143,14 @@ func (p *primary) readPage(ctx context.Context, l listScan) error {
 }
 
 // scanSets runs one SSCAN on each set. They share a script, unless the sets may be on different shards.
-func (p *primary) scanSets(ctx context.Context, scans []*setScan) error {
+func (p *primary) scanSets(ctx context.Context, server *incarnation, scans []*setScan) error {
 	s := p.store
+	count := membersPerScan
+	if server.id == "" {
+		count = membersPerUnknownScan
+	}
 	if s.cluster == nil && !s.sharded.Load() && !s.opts.DisableBatching {
-		reply := replyOf(p.client.Do(ctx, listCommand(membersPerScan, scans...)...))
+		reply := replyOf(p.client.Do(ctx, listCommand(count, scans...)...))
 		if err, _ := reply.(error); !isCrossSlot(err) {
 			return readScans(reply, scans...)
 		}
@@ -151,7 +158,7 @@ func (p *primary) scanSets(ctx context.Context, scans []*setScan) error {
 	}
 	commands := make([][]any, len(scans))
 	for i, sc := range scans {
-		commands[i] = listCommand(membersPerScan, sc)
+		commands[i] = listCommand(count, sc)
 	}
 	var failure error
 	for i, reply := range runAllOn(ctx, p.client, commands) {

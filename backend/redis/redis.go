@@ -12,6 +12,7 @@ import (
 
 	goredis "github.com/redis/go-redis/v9"
 
+	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/storekit"
 	"github.com/dedup/dedup/internal/recent"
 )
@@ -141,8 +142,10 @@ func (s *Store) repeat(delay time.Duration, task func(context.Context) (time.Dur
 	})
 }
 
-// millis rounds up, because a record must never expire early.
-func millis(d time.Duration) int64 { return int64((d-1)/time.Millisecond) + 1 }
+// millis rounds up, because a record must never expire early. Only the longest duration is rounded down, since it would overflow in miniredis.
+func millis(d time.Duration) int64 {
+	return min(int64((d-1)/time.Millisecond)+1, backend.Forever.Milliseconds())
+}
 
 // A table is a map that only grows, and is safe for concurrent use.
 type table[K comparable, V any] struct {
