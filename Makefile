@@ -18,7 +18,7 @@ INSTALL_TOOL = GOFLAGS= GOBIN=$(abspath $(@D)) go install -gcflags=all=-dwarf=fa
 RATIOS := $(CURDIR)/bin/ratios.jsonl
 RUN_BENCH = go -C bench test -timeout 1h -benchtime 1x -bench '$(BENCH)' -ratios '$(RATIOS)'
 
-.PHONY: test frameworks try-adapters servers compat faults overload sim sim-bugs kills bench fuzz lint api
+.PHONY: test without-race frameworks try-adapters servers compat faults overload sim sim-bugs kills bench fuzz lint api
 
 # Tests every package, and each store and broker on one real server. A missing server is a failure, not a skip.
 # ALL=1 adds the race detector and the slow tests: clusters, faults, kills, load and the browser. CI runs that.
@@ -29,7 +29,12 @@ RUN_BENCH = go -C bench test -timeout 1h -benchtime 1x -bench '$(BENCH)' -ratios
 test:
 	RAPID_SEED=$(SEED) scripts/with-servers env GOWORK='$(CURDIR)/integration/test.work' \
 		go test -exec 'env GOWORK=off GORACE=atexit_sleep_ms=0' $(DEPTH) -vet=off -count=1 -timeout 15m ./integration/... ./... $(CLIENT_ADAPTERS:%=./%/...)
-	$(MAKE) frameworks
+	$(MAKE) frameworks $(if $(ALL),without-race)
+
+# The tests that the race detector would distort, or make too slow. Their files have the build constraint !race.
+without-race:
+	go test -race=false -vet=off -count=1 ./internal/dispatch
+	go -C integration test -race=false -vet=off -count=1 ./redis -run TestConformanceOnMiniredis
 
 # The adapters for Gin, Echo and Fiber, which need no servers.
 frameworks:

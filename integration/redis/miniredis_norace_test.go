@@ -12,7 +12,7 @@ import (
 	"github.com/dedup/dedup/conformance"
 )
 
-// miniredis makes a Lua interpreter for each script, which is too slow under the race detector. `make compat` runs this.
+// miniredis makes a Lua interpreter for each script, which is too slow under the race detector. `make without-race` runs this.
 func TestConformanceOnMiniredis(t *testing.T) {
 	t.Parallel()
 	server := miniredis.RunT(t)
