@@ -13,7 +13,7 @@
 //   - [Decode] refuses stored JSON that the present type would misread, as after a field was renamed (jsonread.go).
 //
 // All three use a cached description of how JSON treats a type (jsontype.go). jsonnumber.go compares numbers.
-// A task's input is read and compared by stricter rules (input.go, inputdrop.go, inputvalue.go).
+// A task's input is read and compared by stricter rules (input.go, inputdrop.go, inputvalue.go, inputtype.go).
 package codec
 
 import (

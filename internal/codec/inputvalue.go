@@ -1,8 +1,8 @@
 package codec
 
 import (
+	"bytes"
 	"reflect"
-	"strings"
 
 	"github.com/dedup/dedup/internal/marshaler"
 )
@@ -44,11 +44,12 @@ func (w *valueWalk) enter(v reflect.Value) bool {
 	return true
 }
 
-func isTaggedOut(field reflect.StructField) bool { return field.Tag.Get("json") == "-" }
-
 // findUnequal is given an input that has passed the checks of a result, and what it decodes to. It returns a loss
 // for the differences that a result may have and an input may not, since even the first attempt would get them.
 func (w *valueWalk) findUnequal(first, replay reflect.Value) error {
+	if !inputTypeOf(first.Type()).mayDiffer {
+		return nil
+	}
 	isNew := w.enter(first)
 	// The own marshaler of a struct or a map mostly keeps each part in its place. That of a list may reorder the items.
 	isList := first.Kind() == reflect.Slice || first.Kind() == reflect.Array
@@ -86,19 +87,18 @@ func (w *valueWalk) findUnequal(first, replay reflect.Value) error {
 }
 
 func (w *valueWalk) findUnequalField(first, replay reflect.Value) error {
-	for field, part := range first.Fields() {
-		replayed := replay.FieldByIndex(field.Index)
-		isBookkeeping := strings.HasPrefix(field.Name, "XXX_") // of gogo/protobuf
+	for _, field := range inputTypeOf(first.Type()).fields {
+		part, replayed := first.Field(field.index), replay.Field(field.index)
 		var err error
 		switch {
-		case isBookkeeping || marshaler.IsEmpty(part):
-		case isTaggedOut(field) && marshaler.IsEmpty(replayed):
-			err = &loss{reason: "is tagged `json:\"-\"`, so the task would get it empty"}
-		case !isTaggedOut(field) && (field.IsExported() || field.Anonymous):
+		case field.isBookkeeping || marshaler.IsEmpty(part):
+		case !field.isTaggedOut:
 			err = w.findUnequal(part, replayed)
+		case marshaler.IsEmpty(replayed):
+			err = &loss{reason: "is tagged `json:\"-\"`, so the task would get it empty"}
 		}
 		if err != nil {
-			return within("."+field.Name, err)
+			return within("."+field.name, err)
 		}
 	}
 	return nil
@@ -111,15 +111,21 @@ func needsZeros[T any](value T) bool {
 }
 
 func (w *valueWalk) hasSetZero(v reflect.Value) bool {
+	if !v.IsValid() || !inputTypeOf(v.Type()).mayHaveSetZero {
+		return false
+	}
 	isNew := w.enter(v)
 	if !isNew {
 		return false
 	}
 	// A nullable type, such as pgtype.Bool, writes null when it is not set, and false when it is set to that.
 	if jsonTypeOf(v.Type()).ownMarshaler && v.CanInterface() {
-		written := parseJSON(jsonOf(v))
-		if written == nil || isZeroJSON(written) {
-			return written != nil
+		data := jsonOf(v)
+		if string(data) == "null" {
+			return false
+		}
+		if startsLikeZero(data) && isZeroJSON(parseJSON(data)) {
+			return true
 		}
 	}
 	isOrHasZero := func(part reflect.Value) bool { return marshaler.IsEmpty(part) || w.hasSetZero(part) }
@@ -127,8 +133,8 @@ func (w *valueWalk) hasSetZero(v reflect.Value) bool {
 	case reflect.Pointer, reflect.Interface:
 		return isOrHasZero(v.Elem())
 	case reflect.Map:
-		for _, item := range v.Seq2() {
-			if isOrHasZero(item) {
+		for entry := v.MapRange(); entry.Next(); {
+			if isOrHasZero(entry.Value()) {
 				return true
 			}
 		}
@@ -139,11 +145,17 @@ func (w *valueWalk) hasSetZero(v reflect.Value) bool {
 			}
 		}
 	case reflect.Struct:
-		for field, part := range v.Fields() {
-			if (field.IsExported() || field.Anonymous) && !isTaggedOut(field) && w.hasSetZero(part) {
+		for _, field := range inputTypeOf(v.Type()).fields {
+			if !field.isTaggedOut && w.hasSetZero(v.Field(field.index)) {
 				return true
 			}
 		}
 	}
 	return false
+}
+
+// startsLikeZero reports whether data may be JSON that [isZeroJSON] accepts. It spares most numbers and texts from being parsed.
+func startsLikeZero(data []byte) bool {
+	data = bytes.TrimPrefix(data, []byte(`"`))
+	return len(data) > 0 && bytes.ContainsAny(data[:1], `"0f[{\`)
 }

@@ -175,20 +175,23 @@ func isBehindUnexportedPointer(t reflect.Type, index []int) bool {
 
 // holds returns a function that reports whether t, or the type of a part of it, matches.
 func holds(t reflect.Type, matches func(reflect.Type) bool) func() bool {
-	return sync.OnceValue(func() bool {
-		seen := map[reflect.Type]bool{}
-		for queue := []reflect.Type{t}; len(queue) > 0; queue = queue[1:] {
-			part := queue[0]
-			if matches(part) {
-				return true
-			}
-			if !seen[part] {
-				seen[part] = true
-				queue = append(queue, partsOf(part)...)
-			}
+	return sync.OnceValue(func() bool { return hasPart(t, partsOf, matches) })
+}
+
+// hasPart reports whether t matches, or a type that parts leads to in any number of steps.
+func hasPart(t reflect.Type, parts func(reflect.Type) []reflect.Type, matches func(reflect.Type) bool) bool {
+	seen := map[reflect.Type]bool{}
+	for queue := []reflect.Type{t}; len(queue) > 0; queue = queue[1:] {
+		part := queue[0]
+		if matches(part) {
+			return true
 		}
-		return false
-	})
+		if !seen[part] {
+			seen[part] = true
+			queue = append(queue, parts(part)...)
+		}
+	}
+	return false
 }
 
 func partsOf(t reflect.Type) (parts []reflect.Type) {
