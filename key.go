@@ -15,13 +15,17 @@ const MaxKey = call.MaxKey
 
 // Key joins parts into one key. Distinct lists of parts give distinct keys,
 // whatever bytes they hold: Key("a:b", "c") is not Key("a", "b:c").
-func Key(parts ...string) string {
-	size := 0
+func Key(parts ...string) string { return joinParts("", parts) }
+
+// joinParts returns prefix, followed by the Key of parts.
+func joinParts(prefix string, parts []string) string {
+	size := len(prefix)
 	for _, part := range parts {
 		size += len(part) + len("999:,")
 	}
 	var key strings.Builder
 	key.Grow(size)
+	key.WriteString(prefix)
 	for _, part := range parts {
 		key.WriteString(strconv.Itoa(len(part)))
 		key.WriteByte(':')

@@ -6,13 +6,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"reflect"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/dedup/dedup/internal/marshaler"
@@ -55,7 +53,7 @@ func KeyOf(prefix string, v any) (string, error) {
 	if len(fields) == 0 {
 		return "", invalid("KeyOf %T: no field is tagged `dedup:\"name\"`, or all are behind nil pointers", v)
 	}
-	key := Key(prefix) + joinSorted(fields)
+	key := fields.join(Key(prefix))
 	if err := checkKey("key", key); err != nil {
 		return "", err
 	}
@@ -86,24 +84,27 @@ func (e *keyEncoder) spend(bytes, depth int) error {
 // absent stands for a field behind a nil pointer, whose name is taken all the same.
 const absent = ""
 
-// fields returns the encoded values of the tagged fields within v, by name.
-func (e *keyEncoder) fields(v reflect.Value, depth int) (map[string]string, error) {
-	fields := map[string]string{}
-	err := e.collect(fields, v, true, depth)
-	maps.DeleteFunc(fields, func(_, value string) bool { return value == absent })
-	return fields, err
+// fields returns the encoded values of the tagged fields within v.
+func (e *keyEncoder) fields(v reflect.Value, depth int) (keyEntries, error) {
+	fields := make(keyEntries, 0, 4)
+	err := e.collect(&fields, v, true, depth)
+	return slices.DeleteFunc(fields, func(field keyEntry) bool { return field.value == absent }), err
 }
 
 // collect adds the tagged fields within v, which has no tag itself. present is false behind a nil pointer.
-func (e *keyEncoder) collect(fields map[string]string, v reflect.Value, present bool, depth int) error {
+func (e *keyEncoder) collect(fields *keyEntries, v reflect.Value, present bool, depth int) error {
 	if v.Kind() == reflect.Interface {
 		v = v.Elem()
 	}
-	if !v.IsValid() || !hasTags(v.Type(), inValuesOrMapKeys) {
+	if !v.IsValid() {
+		return nil
+	}
+	described := keyTypeOf(v.Type())
+	if !described.hasTagsAnywhere {
 		return nil
 	}
 	// An unexported set of tagged values hides nothing while it is empty.
-	if !v.CanInterface() && !hasTags(v.Type(), inValues) && marshaler.IsEmpty(v) {
+	if !v.CanInterface() && !described.hasTags && marshaler.IsEmpty(v) {
 		return nil
 	}
 	if err := e.spend(1, depth); err != nil {
@@ -119,21 +120,19 @@ func (e *keyEncoder) collect(fields map[string]string, v reflect.Value, present 
 		// This is a list or a map of tagged structs. To pass over it would give different requests one key.
 		return errors.New("its elements have tags; tag it `dedup:\"-\"` to leave it out, or give it a tag of its own to make it part of the key")
 	}
-	for i := range v.NumField() {
-		field := v.Type().Field(i)
+	for i, field := range described.fields {
 		if err := e.collectField(fields, field, v.Field(i), present, depth+1); err != nil {
-			return fmt.Errorf("field %s: %w", field.Name, err)
+			return fmt.Errorf("field %s: %w", field.goName, err)
 		}
 	}
 	return nil
 }
 
-func (e *keyEncoder) collectField(fields map[string]string, field reflect.StructField, v reflect.Value, present bool, depth int) (err error) {
-	name, tagged := field.Tag.Lookup("dedup")
-	name = strings.TrimSpace(name)
-	_, taken := fields[name]
+func (e *keyEncoder) collectField(fields *keyEntries, field keyField, v reflect.Value, present bool, depth int) (err error) {
+	name := field.name
+	value := absent
 	switch {
-	case !tagged:
+	case !field.isTagged:
 		return e.collect(fields, v, present, depth)
 	case name == "-":
 		return nil
@@ -141,13 +140,12 @@ func (e *keyEncoder) collectField(fields map[string]string, field reflect.Struct
 		return errors.New("a tag is a name, with no options")
 	case !v.CanInterface():
 		return errors.New("it is tagged, but not exported or inside a field that is not")
-	case taken:
+	case fields.has(name):
 		return fmt.Errorf("the name %q is used twice; rename one, or tag the struct fields that hold them", name)
 	case present:
-		fields[name], err = e.encode(v, depth)
-	default:
-		fields[name] = absent
+		value, err = e.encode(v, depth)
 	}
+	*fields = append(*fields, keyEntry{name, value})
 	return err
 }
 
@@ -172,9 +170,9 @@ func (e *keyEncoder) encode(v reflect.Value, depth int) (string, error) {
 		return "n" + strconv.FormatUint(v.Uint(), 10), nil
 	case v.CanFloat():
 		return encodeFloat(v.Float(), v.Type().Bits())
-	case kind == reflect.Struct && hasTags(v.Type(), inValues):
+	case kind == reflect.Struct && keyTypeOf(v.Type()).hasTags:
 		fields, err := e.fields(v, depth)
-		return "m" + joinSorted(fields), err
+		return fields.join("m"), err
 	default:
 		return e.encodeComposite(v, depth)
 	}
@@ -222,7 +220,7 @@ func describesItself(t reflect.Type) bool {
 		isTime := t.ConvertibleTo(reflect.TypeFor[time.Time]()) || reflect.PointerTo(t).Implements(reflect.TypeFor[instant]())
 		// A struct such as struct{*big.Int} is only another name for what it embeds.
 		isRenaming := t.NumField() == 1 && !marshaler.Text.IsOwn(t)
-		return hasTags(t, inValues) || (!isTime && !isRenaming)
+		return keyTypeOf(t).hasTags || (!isTime && !isRenaming)
 	case reflect.Slice, reflect.Array, reflect.Map:
 		return marshaler.Text.IsOwn(t)
 	default:
@@ -234,7 +232,7 @@ func describesItself(t reflect.Type) bool {
 type instant interface{ UTC() time.Time }
 
 func (e *keyEncoder) encodeComposite(v reflect.Value, depth int) (string, error) {
-	if v.CanConvert(reflect.TypeFor[time.Time]()) {
+	if v.Kind() == reflect.Struct && v.CanConvert(reflect.TypeFor[time.Time]()) {
 		v = v.Convert(reflect.TypeFor[time.Time]())
 	}
 	pointer := reflect.New(v.Type()) // has the methods of both receivers
@@ -319,25 +317,28 @@ func (e *keyEncoder) encodeList(v reflect.Value, depth int) (string, error) {
 			return "", err
 		}
 	}
-	return "l" + Key(items...), nil
+	return joinParts("l", items), nil
 }
 
 func (e *keyEncoder) encodeMap(v reflect.Value, depth int) (string, error) {
-	entries := map[string]string{}
-	for key, value := range v.Seq2() {
+	var entries keyEntries
+	taken := map[string]bool{}
+	for key, item := range v.Seq2() {
 		name, err := e.encode(key, depth+1)
 		if err != nil {
 			return "", err
 		}
-		if _, taken := entries[name]; taken {
+		if taken[name] {
 			return "", errors.New("two of the map's keys have the same value")
 		}
-		entries[name], err = e.encode(value, depth+1)
+		taken[name] = true
+		value, err := e.encode(item, depth+1)
 		if err != nil {
 			return "", err
 		}
+		entries = append(entries, keyEntry{name, value})
 	}
-	return "m" + joinSorted(entries), nil
+	return entries.join("m"), nil
 }
 
 func (e *keyEncoder) text(s string) (string, error) {
@@ -357,57 +358,21 @@ func encodeFloat(f float64, bits int) (string, error) {
 	return "n" + strconv.FormatFloat(f, 'f', -1, bits), nil
 }
 
-func joinSorted(fields map[string]string) string {
-	parts := make([]string, 0, 2*len(fields))
-	for _, name := range slices.Sorted(maps.Keys(fields)) {
-		parts = append(parts, name, fields[name])
-	}
-	return Key(parts...)
+// A keyEntry is a tagged field or an entry of a map, with its value encoded.
+type keyEntry struct{ name, value string }
+
+type keyEntries []keyEntry
+
+func (entries keyEntries) has(name string) bool {
+	return slices.ContainsFunc(entries, func(entry keyEntry) bool { return entry.name == name })
 }
 
-func isSkipped(field reflect.StructField) bool {
-	return strings.TrimSpace(field.Tag.Get("dedup")) == "-"
-}
-
-// A tagScope says where hasTags looks.
-type tagScope int
-
-const (
-	// inValues decides whether a struct is encoded by its tags or by its MarshalText,
-	// and so is part of the stored format.
-	inValues tagScope = iota
-	// inValuesOrMapKeys finds all that an untagged field must not hide.
-	inValuesOrMapKeys
-)
-
-var taggedTypes [2]sync.Map // for each tagScope, reflect.Type → bool
-
-// hasTags reports whether a value of type t can hold a tagged field.
-func hasTags(t reflect.Type, scope tagScope) bool {
-	found, known := taggedTypes[scope].Load(t)
-	if !known {
-		found = findTags(t, scope, map[reflect.Type]bool{})
-		taggedTypes[scope].Store(t, found)
+// join sorts the entries by name, and returns them after prefix.
+func (entries keyEntries) join(prefix string) string {
+	slices.SortFunc(entries, func(a, b keyEntry) int { return strings.Compare(a.name, b.name) })
+	parts := make([]string, 0, 16) // A constant size lets it stay on the stack.
+	for _, entry := range entries {
+		parts = append(parts, entry.name, entry.value)
 	}
-	return found.(bool)
-}
-
-func findTags(t reflect.Type, scope tagScope, seen map[reflect.Type]bool) bool {
-	if seen[t] {
-		return false
-	}
-	seen[t] = true
-	switch t.Kind() {
-	case reflect.Pointer, reflect.Slice, reflect.Array:
-		return findTags(t.Elem(), scope, seen)
-	case reflect.Map:
-		return findTags(t.Elem(), scope, seen) || (scope == inValuesOrMapKeys && findTags(t.Key(), scope, seen))
-	case reflect.Struct:
-		for field := range t.Fields() {
-			if _, tagged := field.Tag.Lookup("dedup"); !isSkipped(field) && (tagged || findTags(field.Type, scope, seen)) {
-				return true
-			}
-		}
-	}
-	return false
+	return joinParts(prefix, parts)
 }
