@@ -77,13 +77,6 @@ func readAs[T any](b *testing.B, size int) (value T) {
 	return value
 }
 
-func sizeLabel(size int) string {
-	if size < 1000 {
-		return fmt.Sprint(size, "B")
-	}
-	return fmt.Sprint(size/1000, "KB")
-}
-
 // BenchmarkRedisResult times a first call and a replay for each kind of result, beside the same encoding by hand.
 func BenchmarkRedisResult(b *testing.B) {
 	f := onRedis(b)
@@ -94,15 +87,14 @@ func BenchmarkRedisResult(b *testing.B) {
 
 	compareResult(b, plain, "any/400KB", envelope[any]{"paid", linesOf(400_000, plainLineAt)})
 	compareResult(b, plain, "map/10KB", readAs[map[string]any](b, 10_000))
-	for _, size := range []int{200, 100_000} {
-		label := sizeLabel(size)
-		compareResult(b, plain, "struct/"+label, linesOf(size, plainLineAt))
-		compareResult(b, plain, "times/"+label, linesOf(size, datedLineAt))
-		compareResult(b, plain, "marshalers/"+label, linesOf(size, bookedLineAt))
-		compareResult(b, plain, "RawMessage/"+label, readAs[envelope[json.RawMessage]](b, size))
-		compareResult(b, custom, "gob/"+label, linesOf(size, plainLineAt))
-		compareResult(b, encrypted, "encrypted/"+label, linesOf(size, plainLineAt))
-	}
+	compareResult(b, plain, "struct/200B", linesOf(200, plainLineAt))
+	compareResult(b, plain, "struct/100KB", linesOf(100_000, plainLineAt))
+	compareResult(b, plain, "times/100KB", linesOf(100_000, datedLineAt))
+	compareResult(b, plain, "marshalers/100KB", linesOf(100_000, bookedLineAt))
+	compareResult(b, plain, "RawMessage/100KB", readAs[envelope[json.RawMessage]](b, 100_000))
+	compareResult(b, custom, "gob/100KB", linesOf(100_000, plainLineAt))
+	compareResult(b, encrypted, "encrypted/200B", linesOf(200, plainLineAt))
+	compareResult(b, encrypted, "encrypted/100KB", linesOf(100_000, plainLineAt))
 }
 
 // A resultStore has a Guard, and the codec that does the same job by hand.
@@ -173,7 +165,7 @@ func BenchmarkRedisInput(b *testing.B) {
 	f := onRedis(b)
 	compareInput(b, f, "struct/200B", linesOf(200, plainLineAt))
 	compareInput(b, f, "struct/16KB", linesOf(16_000, plainLineAt))
-	compareInput(b, f, "struct/60KB", linesOf(56_000, plainLineAt))
+	compareInput(b, f, "struct/56KB", linesOf(56_000, plainLineAt))
 	compareInput(b, f, "marshalers/16KB", linesOf(16_000, bookedLineAt))
 	compareInput(b, f, "map/16KB", readAs[map[string]any](b, 16_000))
 }

@@ -83,7 +83,7 @@ func BenchmarkKeyOf(b *testing.B) {
 func BenchmarkFingerprint(b *testing.B) {
 	for _, size := range []int{200, 100_000} {
 		body := make([]byte, size)
-		compareBuilders(b, sizeLabel(size), "sha256.Sum256", func() error {
+		compareBuilders(b, fmt.Sprint(size, "B"), "sha256.Sum256", func() error {
 			builtHash = sha256.Sum256(body)
 			return nil
 		}, func() error {
