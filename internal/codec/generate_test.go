@@ -46,8 +46,8 @@ type (
 		Item any
 	}
 	selfEmbedding struct {
-		*selfEmbedding
-		N int
+		*selfEmbedding //nolint:unused // It is filled by reflection.
+		N              int
 	}
 )
 

@@ -45,7 +45,7 @@ func TestCommonResultsPassTheQuickCheckWithoutAllocating(t *testing.T) {
 	}
 	for _, result := range []any{
 		"text", 1, struct{}{}, sampleReceipt, []*plainReceipt{&sampleReceipt}, struct{ plainReceipt }{sampleReceipt},
-		envelope{ID: 1<<53 + 1, Data: slices.Repeat([]plainReceipt{sampleReceipt}, 100), Raw: []byte(`{"a": 1e999}`)},
+		envelope{ID: 1<<53 + 1, cache: []int{}, Data: slices.Repeat([]plainReceipt{sampleReceipt}, 100), Raw: []byte(`{"a": 1e999}`)},
 		envelope{Data: map[string]any{"id": "7", "cents": 100, "rate": 1.0 / 3, "lines": []any{map[string]any{"tags": []string{"a"}}}}},
 	} {
 		first, data := encoded(t, result)
