@@ -207,6 +207,7 @@ func BenchmarkInboxOnPostgres(b *testing.B) {
 	})
 	b.Run("sql", func(b *testing.B) {
 		db := poolOf(b, "pgx", url)
+		defer db.Close()
 		throughSQL(db, inbox.SQL(db), postgresInboxSQL).compare(b, inboxCases[:1])
 	})
 }
@@ -216,10 +217,12 @@ func BenchmarkInboxOnMySQL(b *testing.B) {
 	// The first parameter saves the hand-written way round trips, and the second the inbox.
 	b.Run("tuned", func(b *testing.B) {
 		db := poolOf(b, "mysql", dsn+"?interpolateParams=true&multiStatements=true")
+		defer db.Close()
 		throughSQL(db, inbox.MySQL(db), mysqlInboxSQL).compare(b, inboxCases)
 	})
 	b.Run("default", func(b *testing.B) {
 		db := poolOf(b, "mysql", dsn)
+		defer db.Close()
 		throughSQL(db, inbox.MySQL(db), mysqlInboxSQL).compare(b, inboxCases[:2])
 	})
 }

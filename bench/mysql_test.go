@@ -23,6 +23,7 @@ type mysqlField struct {
 	field
 	addr                   string
 	guard                  *dedup.Guard
+	db                     *sql.DB
 	insert, update, lookUp *sql.Stmt
 }
 
@@ -30,6 +31,7 @@ func onMySQL(b *testing.B, delay time.Duration) *mysqlField {
 	addr := testserver.Away(b, testserver.StartMySQL(b, testserver.Options{}).Addr, delay)
 	f := &mysqlField{field: field{b: b}, addr: addr, guard: storetest.Open(b, testserver.MySQLAt(addr))}
 	db := poolOf(b, "mysql", testserver.MySQLDSN(addr))
+	f.db = db
 	must(b, errOf(db.ExecContext(b.Context(), `CREATE TABLE locks LIKE dedup_records`)))
 	f.insert = prepare(b, db, `INSERT INTO locks VALUES (?, ?, UTC_TIMESTAMP(6) + INTERVAL 1 MINUTE)`)
 	f.update = prepare(b, db, `UPDATE locks SET value = ?, expires_at = UTC_TIMESTAMP(6) + INTERVAL 1 DAY WHERE record_key = ? AND value = ?`)
@@ -41,10 +43,10 @@ func onMySQL(b *testing.B, delay time.Duration) *mysqlField {
 	return f
 }
 
+// poolOf returns a pool for the caller to close. A cleanup would come after its server has gone.
 func poolOf(b *testing.B, driver, dsn string) *sql.DB {
 	db, err := sql.Open(driver, dsn)
 	must(b, err)
-	b.Cleanup(func() { _ = db.Close() })
 	db.SetMaxOpenConns(10)
 	db.SetMaxIdleConns(10)
 	return db
@@ -101,6 +103,7 @@ func BenchmarkMySQLAcquire(b *testing.B) {
 	}{{"direct", 0}, {"5ms", 5 * time.Millisecond}} {
 		b.Run(link.name, func(b *testing.B) {
 			f := onMySQL(b, link.delay)
+			defer f.db.Close()
 			f.add("INSERT", func(ctx context.Context, key string) error { return errOf(f.insert.ExecContext(ctx, key, owner())) })
 			f.add("Acquire", acquire(f.guard))
 			f.compare()
@@ -122,6 +125,7 @@ func BenchmarkMySQLDo(b *testing.B) {
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			f := onMySQL(b, c.delay)
+			defer f.db.Close()
 			f.mostCallers = c.mostCallers
 			if c.repeats > 0 {
 				f.reset = nil
@@ -130,7 +134,9 @@ func BenchmarkMySQLDo(b *testing.B) {
 			f.addWithRepeats("INSERT, then UPDATE or SELECT", c.repeats, f.doByHand(outcome))
 			f.addWithRepeats("Do", c.repeats, doOrReplay(f.guard, outcome))
 			if c.repeats == 0 {
-				borrowed := mysql.New(poolOf(b, "mysql", testserver.MySQLDSN(f.addr)+"?multiStatements=true"), mysql.Options{})
+				db := poolOf(b, "mysql", testserver.MySQLDSN(f.addr)+"?multiStatements=true")
+				defer db.Close()
+				borrowed := mysql.New(db, mysql.Options{})
 				defer borrowed.Close()
 				f.add("Do, through mysql.New", doOrReplay(storetest.New(b, borrowed), outcome))
 			}
