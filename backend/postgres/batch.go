@@ -20,10 +20,19 @@ type columns struct {
 
 func (r *round) queueBatch(b *pgx.Batch) {
 	var keys []string // to read
+	var patches []*storekit.Op
 	var byKind [storekit.Fence + 1]columns
 	for _, op := range r.ops {
 		if r.readsApart(op) {
 			keys = append(keys, op.Key)
+		}
+		if op.Kind == storekit.Delete {
+			// A Delete that finds no row may be the retry of a Delete that the standby lacks. The first round answers no such call.
+			r.flush = r.flush || r.readsAll
+		}
+		if op.Patch != nil {
+			patches = append(patches, op)
+			continue
 		}
 		c := &byKind[op.Kind]
 		c.keys = append(c.keys, op.Key)
@@ -45,8 +54,9 @@ func (r *round) queueBatch(b *pgx.Batch) {
 	}
 	if c := byKind[storekit.Delete]; c.keys != nil {
 		b.Queue(remove, c.keys, c.olds).Query(r.scanActions)
-		// A Delete that finds no row may be the retry of a Delete that the standby lacks. The first round answers no such call.
-		r.flush = r.flush || r.readsAll
+	}
+	for _, op := range patches {
+		r.queuePatch(b, op)
 	}
 	if c := byKind[storekit.Fence]; c.keys != nil {
 		b.Queue(fence, c.keys, c.olds).Query(r.scanActions)

@@ -22,6 +22,10 @@ func (r *round) queueLone(b *pgx.Batch, op *storekit.Op) {
 	if r.readsApart(op) {
 		b.Queue(readOne, op.Key).Query(r.scanRows)
 	}
+	if op.Patch != nil {
+		r.queuePatch(b, op)
+		return
+	}
 	switch op.Kind {
 	case storekit.Create:
 		b.Queue(createOne, op.Key, op.Value, millis(op.TTL), positionOf(op.Key, op.TTL)).Query(r.scanCreates)

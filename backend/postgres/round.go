@@ -1,12 +1,12 @@
 package postgres
 
 import (
-	"bytes"
 	"strconv"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/dedup/dedup/backend/internal/sqlstore"
 	"github.com/dedup/dedup/backend/storekit"
 	"github.com/dedup/dedup/internal/pgsafe"
 	"github.com/dedup/dedup/internal/standby"
@@ -70,7 +70,9 @@ func (r *round) queueCompression(b *pgx.Batch) {
 }
 
 // isCompressed reports whether op writes a value that the server tries to compress, as it does with rows of about 2 kB or more.
-func isCompressed(op *storekit.Op) bool { return len(op.Value) >= 1800 }
+func isCompressed(op *storekit.Op) bool {
+	return len(op.Value) >= 1800 || op.Patch != nil && op.Kind == storekit.Swap
+}
 
 // largeGrowth is by how many bytes a Swap must grow its value to be read in the first round all the same. Such
 // a Swap is mostly a result in place of a claim, and misses after a renewal. To send it again would cost more than the read.
@@ -133,7 +135,7 @@ func (r *round) setAnswers(replicated *standby.Horizon) *round {
 	for _, op := range r.ops {
 		found := r.found[op.Key]
 		acted, didAct := r.acted[op.Key]
-		shouldHaveActed := op.Kind != storekit.Get && bytes.Equal(found.value, op.Old)
+		shouldHaveActed := op.Kind != storekit.Get && sqlstore.Matches(op, found.value)
 		switch {
 		case didAct:
 			replicated.Advance(acted.evidence)
@@ -151,7 +153,7 @@ func (r *round) setAnswers(replicated *standby.Horizon) *round {
 			if commitWaited {
 				replicated.Advance(found.evidence)
 			}
-			op.Current = found.value
+			op.Current = sqlstore.AnswerOf(op, found.value)
 			op.Err = nil
 		}
 	}

@@ -175,7 +175,9 @@ func TestGetWaitsForASwapThatWasJustInTime(t *testing.T) {
 
 func TestABatchActsInOrder(t *testing.T) {
 	t.Parallel()
-	batchtest.ActsInOrder(t, batchtest.To(storetest.OpenStore(t, patient(testserver.PostgresURL(t)))))
+	send := batchtest.To(storetest.OpenStore(t, patient(testserver.PostgresURL(t))))
+	batchtest.ActsInOrder(t, send)
+	batchtest.PatchesActInOrder(t, send)
 }
 
 func TestALockedRowFailsNoOtherCallOfItsBatch(t *testing.T) {

@@ -28,14 +28,18 @@ func sendOf(t *testing.T, url string) batchtest.Send {
 
 func TestABatchActsInOrder(t *testing.T) {
 	t.Parallel()
-	batchtest.ActsInOrder(t, sendOf(t, testserver.RedisURL(t)))
+	send := sendOf(t, testserver.RedisURL(t))
+	batchtest.ActsInOrder(t, send)
+	batchtest.PatchesActInOrder(t, send)
 }
 
 func TestABatchActsInOrderOnAnOldServer(t *testing.T) {
 	t.Parallel()
 	addr, old := ageable(t, testserver.StartRedis(t, testserver.Options{}))
 	old.Store(true)
-	batchtest.ActsInOrder(t, sendOf(t, "redis://"+addr))
+	send := sendOf(t, "redis://"+addr)
+	batchtest.ActsInOrder(t, send)
+	batchtest.PatchesActInOrder(t, send)
 }
 
 func TestOneBadCallFailsNoOther(t *testing.T) {

@@ -87,7 +87,9 @@ func TestACacheEvictsNoRecord(t *testing.T) {
 
 func TestABatchActsInOrderWithAnIndex(t *testing.T) {
 	t.Parallel()
-	batchtest.ActsInOrder(t, sendOf(t, "redis://"+testserver.StartRedis(t, evicting()).Addr))
+	send := sendOf(t, "redis://"+testserver.StartRedis(t, evicting()).Addr)
+	batchtest.ActsInOrder(t, send)
+	batchtest.PatchesActInOrder(t, send)
 }
 
 func TestWhenRecordsFillTheServerOnlyNewCallsFail(t *testing.T) {
