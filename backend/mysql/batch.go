@@ -1,7 +1,6 @@
 package mysql
 
 import (
-	"bytes"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/dedup/dedup/backend/internal/sqlstore"
 	"github.com/dedup/dedup/backend/storekit"
 )
 
@@ -75,15 +75,23 @@ func scratchRow() string {
 
 // read uses FOR UPDATE although it holds the locks already, so that neither a query cache nor a proxy's replica answers it.
 func (b batch) read() string {
-	return `SELECT record_key, value FROM ` + recordsByKey + ` WHERE ` + b.hasKey() + ` FOR UPDATE`
+	return `SELECT record_key, ` + b.partOfValue(answeringPart) + ` FROM ` + recordsByKey + ` WHERE ` + b.hasKey() + ` FOR UPDATE`
 }
 
 // change applies Swaps and Deletes. A Delete has no value and no TTL, so it leaves a row that holds no record.
 func (b batch) change() string {
 	return `UPDATE ` + recordsByKey +
-		` SET value = ` + b.byKey(func(op *storekit.Op) string { return bytesLiteral(op.Value) }) +
+		` SET value = ` + b.byKey(newValue) +
 		`, expires_at = ` + b.byKey(expiryLiteral) +
-		` WHERE ` + b.hasKey() + ` AND value = ` + b.byKey(func(op *storekit.Op) string { return bytesLiteral(op.Old) })
+		` WHERE ` + b.hasKey() + ` AND ` + b.partOfValue(comparedPart) + ` = ` + b.byKey(func(op *storekit.Op) string { return bytesLiteral(op.Old) })
+}
+
+// partOfValue is byKey for an expression that is the whole value unless the call has a patch.
+func (b batch) partOfValue(part func(*storekit.Op) string) string {
+	if !slices.ContainsFunc(b, hasPatch) {
+		return "value"
+	}
+	return b.byKey(part)
 }
 
 // hasKey is the condition that a row belongs to one of the calls.
@@ -118,10 +126,9 @@ func (b batch) setAnswers(results []result) error {
 		if !hasRow {
 			return errors.New("a row that was just written is missing; has dedup_records been altered?")
 		}
-		matchesOld := op.Old != nil && bytes.Equal(found, op.Old)
 		switch {
-		case !matchesOld:
-			op.Current = found
+		case op.Old == nil || !sqlstore.Matches(op, found):
+			op.Current = sqlstore.AnswerOf(op, found)
 		case op.Kind == storekit.Fence:
 			fence, err := fenceOf(op, fences)
 			if err != nil {

@@ -19,6 +19,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"strings"
 	"sync/atomic"
 
 	gomysql "github.com/go-sql-driver/mysql"
@@ -80,7 +81,7 @@ func (s *Store) start(db *sql.DB) {
 	s.slots = sqlstore.NewSlots(conns, s.runningTags)
 	s.kit = storekit.New(storekit.Config{
 		Name: "mysql", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(s.slots.Size(), maxBatches),
-		HonorsDeadline: true, Close: s.shutDown, Outer: s,
+		HonorsDeadline: true, PatchFrom: sqlstore.PatchFrom, Close: s.shutDown, Outer: s,
 	})
 	s.lister = sqlstore.NewLister(s.Name(), s.queryPage)
 	s.endPurge = sqlstore.StartPurger(s.purge)
@@ -198,7 +199,10 @@ func timedOutOnLock(err error) bool { return codeOf(err) == lockWaitTimeout }
 // explain says what a server's error means for the store.
 func explain(err error) error {
 	switch codeOf(err) {
-	case outOfRange: // only checkWritable computes a number that large
+	case outOfRange: // only checkWritable and newValue compute a number that large, and the error quotes the sum
+		if strings.Contains(err.Error(), "length(") {
+			return errOverPacket
+		}
 		return errReadOnly
 	case diskFull, tableFull:
 		return fmt.Errorf("%w: %w", backend.ErrFull, err)

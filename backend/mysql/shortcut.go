@@ -85,6 +85,9 @@ func (b batch) shortcut() statement {
 		first := row(keyLiteral(op.Key), bytesLiteral(op.Value), failIfMustMiss(expiryLiteral(op)))
 		return statement{text: insertRows + first + "," + joinEach(b[1:], ",", rowOf)}
 	}
+	if op.Patch != nil { // Its text depends on its edits, so it is not prepared.
+		return statement{text: updateOne(newValue(op), expiryLiteral(op), keyLiteral(op.Key), matchesOld(op))}
+	}
 	expiry, expiryArgs := expiryParameter(op)
 	if op.Kind == storekit.Create {
 		return statement{
@@ -93,10 +96,14 @@ func (b batch) shortcut() statement {
 		}
 	}
 	return statement{
-		text: `UPDATE ` + recordsByKey + ` SET value = ?, expires_at = ` + expiry +
-			` WHERE record_key = ? AND value = ? AND expires_at > ` + now + ` AND ` + mustMiss + ` = 0`,
+		text: updateOne("?", expiry, "?", "value = ?"),
 		args: slices.Concat([]driver.Value{op.Value}, expiryArgs, []driver.Value{op.Key, op.Old}), // the driver sends a nil slice as NULL
 	}
+}
+
+func updateOne(value, expiry, key, isOld string) string {
+	return `UPDATE ` + recordsByKey + ` SET value = ` + value + `, expires_at = ` + expiry +
+		` WHERE record_key = ` + key + ` AND ` + isOld + ` AND expires_at > ` + now + ` AND ` + mustMiss + ` = 0`
 }
 
 // failIfMustMiss is for an INSERT, which has no WHERE. It overflows as checkWritable does.

@@ -33,7 +33,7 @@ func TestCheckOnMySQL(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartMySQL(t, testserver.Options{Config: []string{"innodb-flush-log-at-trx-commit=2"}})
 	p := cmdtest.Start(t, testserver.MySQLAt(server.Addr)+"?parseTime=true&timeout=1m&connect_timeout=60", "check")
-	if code, out := p.Finish(); code != 0 || !strings.Contains(out, "risk: innodb_flush_log_at_trx_commit is 2") || !strings.HasSuffix(out, "mysql: 34 passed, 0 failed\n") {
+	if code, out := p.Finish(); code != 0 || !strings.Contains(out, "risk: innodb_flush_log_at_trx_commit is 2") || !strings.HasSuffix(out, "mysql: 38 passed, 0 failed\n") {
 		t.Errorf("%d, %s, %s", code, out, &p.Log)
 	}
 }

@@ -28,7 +28,11 @@ func (s *site) awaitWaiters(n int) {
 			FROM performance_schema.threads JOIN performance_schema.data_lock_waits ON thread_id = requesting_thread_id)`)))
 }
 
-func batchActsInOrder(s *site) { batchtest.ActsInOrder(s.T, batchtest.To(s.open())) }
+func batchActsInOrder(s *site) {
+	send := batchtest.To(s.open())
+	batchtest.ActsInOrder(s.T, send)
+	batchtest.PatchesActInOrder(s.T, send)
+}
 
 func batchTakesOneRoundTrip(s *site) {
 	proxy := testserver.NewProxy(s.T, s.addr)

@@ -86,6 +86,7 @@ func tablesWorkInOracleMode(s *site) {
 	db := s.pool("sql_mode=ORACLE")
 	store := s.borrow(db)
 	batchtest.ActsInOrder(s.T, batchtest.To(store))
+	batchtest.PatchesActInOrder(s.T, batchtest.To(store))
 	if findings, err := store.Audit(s.Context()); len(findings) != 1 || findings[0].Severe || err != nil {
 		s.Errorf("Audit = %v, %v", findings, err)
 	}
