@@ -16,9 +16,9 @@ import (
 const (
 	// membersPerScan makes a page of about 64 * 32 = 2,048 keys.
 	membersPerScan = 32
-	// membersPerUnknownScan is for a server that INFO does not identify. Its cursors may skip members: nothing shows when
-	// it has been replaced, and those of miniredis are mere offsets. So up to about 60,000 keys are read with no cursor.
-	membersPerUnknownScan = 1024
+	// membersPerImitatedScan is for miniredis. Its cursors are mere offsets, so a scan skips a member whenever an earlier
+	// one leaves the set. With this count, a list of up to about 60,000 keys needs no cursor.
+	membersPerImitatedScan = 1024
 	// maxListWait limits a List whose context has no deadline, so that a dead connection is not kept for ever.
 	maxListWait = time.Minute
 	// pruneEvery is how often a listing takes a second round trip, to remove the members whose record someone has deleted by hand.
@@ -129,7 +129,7 @@ func (p *primary) readPage(ctx context.Context, l listScan) error {
 		sc.moveTo(before.incarnation)
 	}
 	sent := time.Now()
-	if err := p.scanSets(ctx, before.incarnation, l.scans); err != nil {
+	if err := p.scanSets(ctx, l.scans, before.scanCount()); err != nil {
 		return err
 	}
 	if l.prunes {
@@ -142,13 +142,18 @@ func (p *primary) readPage(ctx context.Context, l listScan) error {
 	return nil
 }
 
-// scanSets runs one SSCAN on each set. They share a script, unless the sets may be on different shards.
-func (p *primary) scanSets(ctx context.Context, server *incarnation, scans []*setScan) error {
-	s := p.store
-	count := membersPerScan
-	if server.id == "" {
-		count = membersPerUnknownScan
+// scanCount returns the COUNT for SSCAN. A server that withholds INFO is taken for a real one, which a large page would block.
+func (v *view) scanCount() int {
+	isImitation := v.info != nil && v.info["redis_version"] == ""
+	if isImitation {
+		return membersPerImitatedScan
 	}
+	return membersPerScan
+}
+
+// scanSets runs one SSCAN on each set. They share a script, unless the sets may be on different shards.
+func (p *primary) scanSets(ctx context.Context, scans []*setScan, count int) error {
+	s := p.store
 	if s.cluster == nil && !s.sharded.Load() && !s.opts.DisableBatching {
 		reply := replyOf(p.client.Do(ctx, listCommand(count, scans...)...))
 		if err, _ := reply.(error); !isCrossSlot(err) {

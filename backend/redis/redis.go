@@ -142,7 +142,8 @@ func (s *Store) repeat(delay time.Duration, task func(context.Context) (time.Dur
 	})
 }
 
-// millis rounds up, because a record must never expire early. Only the longest duration is rounded down, since it would overflow in miniredis.
+// millis rounds up, because a record must never expire early. It rounds Forever down, since
+// miniredis turns the result into a Duration again, which would overflow.
 func millis(d time.Duration) int64 {
 	return min(int64((d-1)/time.Millisecond)+1, backend.Forever.Milliseconds())
 }

@@ -281,6 +281,19 @@ func TestAListFollowsASlotThatIsBeingMoved(t *testing.T) {
 	wantListed(t, store, keys...)
 }
 
+// A page is one script, and the server does nothing else while that runs.
+func TestPagesAreSmallAlsoWhereInfoIsWithheld(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{Config: []string{"user blind on >secret ~* +@all -info"}})
+	store := openLister(t, "redis://blind:secret@"+server.Addr)
+	storetest.InBulk(t, 20_000, func(i int) error {
+		return storetest.ErrOf(store.Create(t.Context(), taskKey(i), openTask(1), backend.Forever))
+	})
+	if keys, _, err := store.List(t.Context(), taskList, ""); err != nil || len(keys) > 5000 {
+		t.Errorf("List = %d keys, %v", len(keys), err)
+	}
+}
+
 func TestListReturnsFromAServerThatHangs(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartRedis(t, testserver.Options{})
