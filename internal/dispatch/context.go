@@ -20,8 +20,9 @@ type batchContext struct {
 
 // begin prepares a context that has the values of parent, and does not end with it.
 func (c *batchContext) begin(parent context.Context, deadline time.Time) {
-	if parent.Done() != nil {
-		parent = context.WithoutCancel(parent) // or context.Cause would find the parent's cause among its values
+	// context.Cause looks for a cause among the values. It may find one even through a parent that never ends.
+	if parent != context.Background() {
+		parent = context.WithoutCancel(parent)
 	}
 	c.values = parent
 	c.deadline = deadline

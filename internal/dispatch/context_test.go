@@ -57,6 +57,26 @@ func TestTheContextOfABatchEndsAtItsDeadlineAndNotWithItsCaller(t *testing.T) {
 	}
 }
 
+// A handDetached has the values of a context and never ends, as many programs write it for themselves.
+type handDetached struct{ context.Context }
+
+func (handDetached) Done() <-chan struct{} { return nil }
+func (handDetached) Err() error            { return nil }
+
+func TestTheContextOfALoneCallHasItsCallersValuesAndNotItsCause(t *testing.T) {
+	withHeldStore(t, func(w *heldStore) {
+		type trace struct{}
+		request, hangUp := context.WithCancelCause(context.WithValue(w.Context(), trace{}, "id"))
+		hangUp(errors.New("the caller's own cause"))
+		w.start(handDetached{request}, create("a"), within(time.Second))
+		ctx := w.sent()[0].ctx
+		if got := ctx.Value(trace{}); got != "id" {
+			w.Errorf("the value is %v", got)
+		}
+		w.wantEnd(ctx, func() { time.Sleep(time.Second) }, context.DeadlineExceeded)
+	})
+}
+
 func TestTheContextOfABatchEndsWhenTheBatchReturns(t *testing.T) {
 	withHeldStore(t, func(w *heldStore) {
 		w.startAll("a")
@@ -68,5 +88,20 @@ func TestTheContextOfABatchEndsAtClose(t *testing.T) {
 	withHeldStore(t, func(w *heldStore) {
 		w.startAll("a")
 		w.wantEnd(w.sent()[0].ctx, w.Close, context.Canceled)
+	})
+}
+
+// Package context gets here if the context ends just after it has checked Done.
+func TestAFunctionThatIsAddedAfterTheEndRunsAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var ctx batchContext
+		ctx.begin(t.Context(), time.Now())
+		ctx.end(context.Canceled)
+		hasRun := false
+		stop := ctx.AfterFunc(func() { hasRun = true })
+		synctest.Wait()
+		if !hasRun || stop() {
+			t.Error("it has not run, or could still be stopped")
+		}
 	})
 }
