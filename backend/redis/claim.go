@@ -15,8 +15,9 @@ import (
 // A claim that wins gets the nil reply. go-redis would turn that into an error, and examine the error in some
 // twenty ways, which takes a tenth of the CPU time of a lone call.
 //
-// The client does not see an error in a raw reply either, so it would not leave a replica or follow a redirection.
-// Therefore a claim with any reply but the two usual ones is sent again as a script: see [dialectChooser.learnDialect].
+// But the client does not see a refusal in a raw reply either, such as READONLY or ASK, so it would not leave a replica or
+// follow a redirection. Therefore a claim that gets neither nil nor a value is sent again as a script, whose reply the
+// client parses: see [dialectChooser.learnDialect]. That is safe like any retry, since a claim that has won finds its own value.
 
 var errUnusualReply = errors.New("the server has answered a claim with neither a value nor nil")
 

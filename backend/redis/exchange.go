@@ -39,7 +39,7 @@ func prepareRoute(v *view, namespaces []*namespace) route {
 	return r
 }
 
-// exchange answers a batch in one round trip, or in two when it finds out that the server is old or sharded, or refuses a claim.
+// exchange answers a batch in one round trip, or in more if the server turns out to be old or sharded, or refuses a bare claim.
 // It reports false if running work may have got an answer that the route's replicas have not confirmed.
 func (p *primary) exchange(ctx context.Context, r route, ops []*storekit.Op) (isConfirmed bool) {
 	s := p.store

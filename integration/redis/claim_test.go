@@ -3,6 +3,7 @@ package redis_test
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -105,5 +106,66 @@ func TestTheClientSeesThatAReplicaRefusesAClaim(t *testing.T) {
 				t.Errorf("the client has seen %v", errs)
 			}
 		})
+	}
+}
+
+func TestAClaimFollowsASlotThatIsBeingMoved(t *testing.T) {
+	t.Parallel()
+	cluster := testserver.StartRedisCluster(t, false, testserver.Options{})
+	store := storetest.OpenStore(t, "redis+cluster://"+cluster.Hosts())
+	claim := func(value string) (string, error) {
+		current, err := store.Create(t.Context(), "claimed", []byte(value), time.Hour)
+		return string(current), err
+	}
+	storetest.Must(t, storetest.ErrOf(claim("first"))) // This is a script, so the next claim is a bare SET.
+	holder := slices.IndexFunc(cluster.Nodes, func(node *testserver.Redis) bool { return len(node.Do("keys", "claimed*").([]any)) > 0 })
+	from, to := cluster.Nodes[holder], cluster.Nodes[(holder+1)%len(cluster.Nodes)]
+	name := from.Do("keys", "claimed*").([]any)[0]
+	slot := from.Do("cluster", "keyslot", name)
+	to.Do("cluster", "setslot", slot, "importing", from.Do("cluster", "myid"))
+	from.Do("cluster", "setslot", slot, "migrating", to.Do("cluster", "myid"))
+	host, port, _ := strings.Cut(to.Addr, ":")
+	from.Do("migrate", host, port, name, 0, 5000)
+
+	if current, err := claim("second"); current != "first" || err != nil {
+		t.Errorf("after ASK, Create = %q, %v", current, err)
+	}
+
+	for i := 0; len(from.Do("keys", "other-*").([]any)) == 0; i++ { // After a script has run there, a claim is a bare SET again.
+		storetest.Must(t, storetest.ErrOf(store.Create(t.Context(), fmt.Sprint("other-", i), []byte("v"), time.Hour)))
+	}
+	for _, node := range []*testserver.Redis{to, from} {
+		node.Do("cluster", "setslot", slot, "node", to.Do("cluster", "myid"))
+	}
+	testserver.Eventually(t, "the new layout", func() error {
+		current, err := claim("third")
+		if err == nil && current != "first" {
+			t.Errorf("after MOVED, Create = %q", current)
+		}
+		return err
+	})
+}
+
+// swallowsSets is a hook that runs no SET, and reports no error for it.
+type swallowsSets struct{ *claimErrors }
+
+func (swallowsSets) ProcessHook(next goredis.ProcessHook) goredis.ProcessHook {
+	return func(ctx context.Context, command goredis.Cmder) error {
+		if command.Name() == "set" {
+			return nil
+		}
+		return next(ctx, command)
+	}
+}
+
+func TestAClaimThatAHookSwallowsIsNoWin(t *testing.T) {
+	t.Parallel()
+	client := newClient(t, testserver.StartRedis(t, testserver.Options{}).Addr)
+	client.AddHook(swallowsSets{new(claimErrors)})
+	store := redis.New(client, redis.Options{})
+	defer store.Close()
+	storetest.Must(t, storetest.ErrOf(store.Get(t.Context(), "first"))) // This is a script, so the claim is a bare SET.
+	if current, err := store.Create(t.Context(), "claimed", []byte("v"), time.Hour); err == nil {
+		t.Errorf("Create = %q", current)
 	}
 }
