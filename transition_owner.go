@@ -9,8 +9,11 @@ import (
 
 // This file is for a Transition that names the owner of a call's key; see [call.NewOwnerOf].
 //
-// An owner is stored before its call's record. So if there is a record and the step then succeeds, the record never had an owner.
-// That holds in whichever order the two are read, as long as the record is read before the step is written.
+// A webhook's endpoint stores itself as the owner of an event's key, and only then claims that key. But a record may also have
+// no owner, as when an earlier release has stored it. Any endpoint may have handled that event, so it gets [call.AnyOwner].
+//
+// The step goes to AnyOwner whenever the record was seen. If the record has an owner after all, that owner was stored
+// first, and the step fails. So the owner and the record may be read in any order, as long as both are read before the write.
 
 // readWithOwned reads the state and the owned record in one round trip.
 func (t *transition) readWithOwned(a lease.Attempt) (answer, storeErr error) {
@@ -34,7 +37,7 @@ func (g *Guard) lookAtOwned(ctx context.Context, t *transition) (answer, storeEr
 	return t.noteOwned(value), nil
 }
 
-// noteOwned is given the owned record, or nil. It fails if that cannot be decoded.
+// noteOwned redirects the step to AnyOwner if value, the owned record, is not nil. It fails if that cannot be decoded.
 func (t *transition) noteOwned(value []byte) error {
 	found, err := decodeCall(value)
 	if err != nil {
