@@ -95,7 +95,7 @@
 // answer is given up after a third of the timeout.
 //
 // A caller that waits for another's work polls the store: every 25 to 50 ms in its first second, and every 100 to
-// 200 ms after four. Many waiters or a slow store get the longer pauses from the start (wait.go).
+// 200 ms after four. The pauses are long from the start if the store is slow, or many keys are waited for (wait.go).
 //
 // # Locks
 //

@@ -3,6 +3,7 @@ package lease
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -76,5 +77,22 @@ func TestAKeeperWithNothingLeftToKeepEndsItself(t *testing.T) {
 		f.store.drop(key)
 		time.Sleep(2 * ttl)
 		f.wantErr(ctx.Err(), context.Canceled)
+	})
+}
+
+func TestReleaseLaterCancelsTheWorkAtOnceAndCloseWaitsForTheRest(t *testing.T) {
+	withOneStore(t, func(f *fixture) {
+		l := f.win()
+		work, _ := l.Keep(f.ctx)
+		f.store.next(dispatch.Delete, fault{there: time.Second})
+		caller, hangUp := context.WithCancel(f.ctx)
+		hangUp()
+		l.ReleaseLater(caller)
+		f.wantErr(work.Err(), context.Canceled)
+		f.wantTags(record.Claim)
+		f.wantErr(f.Close(f.store.Store.Close), nil)
+		if applied := f.store.history(); !slices.Contains(applied, dispatch.Delete) {
+			f.Errorf("by the end of Close, the store has applied %v", applied)
+		}
 	})
 }

@@ -28,6 +28,15 @@ func (l *Lease) Release(ctx context.Context) error {
 	return err
 }
 
+// ReleaseLater is [Lease.Release] for a caller to whom it does not matter when the key falls free. It cancels
+// the work, and leaves the store's part to the background. Close waits for that as it does for a call.
+func (l *Lease) ReleaseLater(ctx context.Context) {
+	l.stopKeepers()
+	l.client.life.continueInBackground(ctx, func(ctx context.Context) {
+		_ = l.Release(ctx) // If this fails for good, the claim still expires.
+	})
+}
+
 func (l *Lease) stopKeepers() {
 	for _, k := range l.currentKeepers() {
 		k.Stop()

@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -132,6 +133,17 @@ func (a Attempt) Do(op dispatch.Op) dispatch.Reply {
 	}
 	reply.Err = a.failureOf(op.Kind, &reply)
 	return reply
+}
+
+// GetAll reads distinct keys at once, in one round trip where they are on one server. The store may read them in any order.
+func (a Attempt) GetAll(keys ...string) (values [][]byte, err error) {
+	values = make([][]byte, len(keys))
+	get := func(i int) dispatch.Op { return dispatch.Op{Kind: dispatch.Get, Key: keys[i]} }
+	a.doEach(len(keys), get, func(i int, reply dispatch.Reply) {
+		values[i] = reply.Current
+		err = cmp.Or(err, reply.Err)
+	})
+	return values, err
 }
 
 // doEach makes count calls on distinct keys, all at once, and then hands over each reply.

@@ -169,8 +169,7 @@ func (w *watch) run(ctx context.Context, c *Client, key string) {
 // pollPauseLimit returns the longest pause before a key's next poll. The pause itself is at least half of that.
 // It is given how long the key has been watched, how long its last poll took, and how many keys the client watches.
 //
-// Polls compete with new calls for the store, so they come more often than maxPollPause demands only while
-// that is both useful and cheap:
+// Polls compete with new calls for the store. So the limit is below maxPollPause only while that is both useful and cheap:
 //
 //   - It is useful early in a wait. The limit is a twentieth of the time so far: 50 ms after 1 s, and 200 ms after 4 s.
 //   - It is cheap if each pause has room for one poll of every key, one after another. All of a client's polls
