@@ -85,8 +85,8 @@ type Config struct {
 	// at least 2. With a pool of connections, it should not exceed the pool's size.
 	MaxInFlight int
 
-	// BatchCost is about how long a batch of one call keeps the client and the server busy; at least 150 µs.
-	// The kit takes the rest of a round trip for distance, and fills it with more batches, which are smaller.
+	// BatchCost is about how long a batch of one call keeps the client and the server busy. The default and the least is 150 µs.
+	// The kit keeps one more batch in flight for each BatchCost in a round trip, so a higher cost gives fewer and fuller batches.
 	BatchCost time.Duration
 
 	// HonorsDeadline promises that Send returns by its context's deadline. A lone call can

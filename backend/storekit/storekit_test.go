@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -111,5 +113,35 @@ func TestCloseIsPassedOnOnce(t *testing.T) {
 	}
 	if _, err := store.Get(t.Context(), "k"); !errors.Is(err, backend.ErrClosed) {
 		t.Errorf("Get after Close = %v", err)
+	}
+}
+
+func TestAHighBatchCostGivesFewerBatches(t *testing.T) {
+	const callers, roundTrip = 6, 5 * time.Millisecond
+	// With the high cost, two calls go alone, and the others wait and share a batch.
+	for cost, want := range map[time.Duration]int64{0: callers, 2 * roundTrip: 3} {
+		synctest.Test(t, func(t *testing.T) {
+			var batches atomic.Int64
+			store := storekit.New(storekit.Config{MaxBatch: 10, BatchCost: cost, Send: func(_ context.Context, ops []*storekit.Op) error {
+				batches.Add(1)
+				time.Sleep(roundTrip)
+				for _, op := range ops {
+					op.Err = nil
+				}
+				return nil
+			}})
+			defer store.Close()
+			_, _ = store.Get(t.Context(), "first") // measures the round trip
+			batches.Store(0)
+			var calls sync.WaitGroup
+			for i := range callers {
+				calls.Go(func() { _, _ = store.Get(t.Context(), fmt.Sprint("key", i)) })
+				synctest.Wait()
+			}
+			calls.Wait()
+			if got := batches.Load(); got != want {
+				t.Errorf("with a cost of %v there were %d batches, want %d", cost, got, want)
+			}
+		})
 	}
 }

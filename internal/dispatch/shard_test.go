@@ -410,3 +410,21 @@ func TestBegunCallsThatAreMadeTogetherShareABatch(t *testing.T) {
 		}
 	})
 }
+
+func TestWaitReturnsOnlyWhenTheStoreHas(t *testing.T) {
+	withHeldStore(t, func(w *heldStore) {
+		w.startAll("a")
+		w.Close()
+		returned := make(chan struct{}, 1)
+		go func() {
+			w.Wait()
+			returned <- struct{}{}
+		}()
+		synctest.Wait()
+		if len(returned) > 0 {
+			w.Error("Wait has returned while the store has a batch")
+		}
+		w.sent()[0].answer()
+		<-returned
+	})
+}

@@ -13,7 +13,8 @@ const senderFrame = 12 << 10
 // test that does not close its Guard would deadlock under testing/synctest.
 func growStack() { reserveFrame(false) }
 
-// reserveFrame has a large frame. It is never asked to use the frame, so it does not spend time on clearing it.
+// reserveFrame makes the runtime grow the stack, which happens on entry to a function with a large frame.
+// use is always false. It keeps the compiler from dropping the array, and spares the time to clear it.
 //
 //go:noinline
 func reserveFrame(use bool) {
