@@ -74,9 +74,6 @@ func (r *round) queueBatch(b *pgx.Batch) {
 // that was cached while the table was small would go on scanning it. They use ANY, or a subquery with a lock.
 // The planner must run such a subquery once for each element, and with enable_seqscan off it uses the index.
 const (
-	// Under a stricter default isolation, one concurrent write would fail a whole batch.
-	begin = `BEGIN ISOLATION LEVEL READ COMMITTED`
-
 	// A plan that is not generic would be made anew for each batch.
 	configureBatch = configure + `, set_config('plan_cache_mode', 'force_generic_plan', true)`
 

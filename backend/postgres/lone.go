@@ -8,15 +8,11 @@ import (
 
 // This file has the short form of a round, for the first round of a call that has no company. Its statements do what those of
 // batch.go do, without arrays, whose set-up would be most of one call's cost.
-//
-// It also has no BEGIN and COMMIT, since the server runs statements that are sent together as one transaction. That has the
-// session's default isolation. A level above read committed changes no answer: where that would see a concurrent write, it
-// fails the transaction. The store then repeats the call in the general form, and keeps to that form from there on.
-//
-// The settings need a statement of their own, since a statement is planned before it runs.
 
-// hasLoneForm leaves out a Fence, which few calls ask for.
-func hasLoneForm(ops []*storekit.Op) bool { return len(ops) == 1 && ops[0].Kind != storekit.Fence }
+// isLone reports whether the round has the short form. That leaves out a Fence, which few calls ask for.
+func (r *round) isLone() bool {
+	return len(r.ops) == 1 && !r.readsAll && r.ops[0].Kind != storekit.Fence
+}
 
 func (r *round) queueLone(b *pgx.Batch, op *storekit.Op) {
 	if r.readsApart(op) {

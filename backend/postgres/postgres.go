@@ -51,11 +51,6 @@ type Store struct {
 	// also be ours, since it cannot close until all its connections are released.
 	keepsAbandoned bool
 
-	// isStrict is set once the sessions' default isolation has failed a lone round. See lone.go.
-	isStrict atomic.Bool
-	// lacksLZ4 is set once the server has refused useLZ4.
-	lacksLZ4 atomic.Bool
-
 	lastReset      atomic.Pointer[time.Time]
 	replicated     standby.Horizon
 	cancelledWaits atomic.Int64 // stays 0 on a borrowed pool, whose warnings the store cannot receive

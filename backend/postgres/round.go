@@ -20,8 +20,6 @@ import (
 type round struct {
 	ops         []*storekit.Op // sorted by key
 	lockTimeout time.Duration  // 0 for none
-	isLone      bool           // it has the short form of lone.go, and not that of batch.go
-	usesLZ4     bool           // see useLZ4
 	readsAll    bool           // this is not the first round
 	flush       bool           // write a scratch row, so that the commit waits for the standby even if no call writes
 
@@ -49,29 +47,16 @@ func (r *round) statements() *pgx.Batch {
 	r.acted = make(map[string]action, len(r.ops))
 	lockTimeout := strconv.FormatInt(r.lockTimeout.Milliseconds(), 10)
 	b := &pgx.Batch{}
-	if r.isLone {
-		b.Queue(configure, lockTimeout)
-		r.queueCompression(b)
-		r.queueLone(b, r.ops[0])
-		return b
-	}
 	b.Queue(begin)
-	b.Queue(configureBatch, lockTimeout)
-	r.queueCompression(b)
-	r.queueBatch(b)
+	if r.isLone() {
+		b.Queue(configure, lockTimeout)
+		r.queueLone(b, r.ops[0])
+	} else {
+		b.Queue(configureBatch, lockTimeout)
+		r.queueBatch(b)
+	}
 	b.Queue("COMMIT")
 	return b
-}
-
-func (r *round) queueCompression(b *pgx.Batch) {
-	if r.usesLZ4 {
-		b.Queue(useLZ4)
-	}
-}
-
-// isCompressed reports whether op writes a value that the server tries to compress, as it does with rows of about 2 kB or more.
-func isCompressed(op *storekit.Op) bool {
-	return len(op.Value) >= 1800 || op.Patch != nil && op.Kind == storekit.Swap
 }
 
 // largeGrowth is by how many bytes a Swap must grow its value to be read in the first round all the same. Such
@@ -130,7 +115,7 @@ func (r *round) scanCreates(rows pgx.Rows) error {
 // setAnswers answers the calls that it can after the commit, and returns the next round for the others.
 // It gives no answer that a failover to the synchronous standby could undo.
 func (r *round) setAnswers(replicated *standby.Horizon) *round {
-	next := &round{lockTimeout: r.lockTimeout, usesLZ4: r.usesLZ4, readsAll: true}
+	next := &round{lockTimeout: r.lockTimeout, readsAll: true}
 	commitWaited := r.flush || len(r.acted) > 0 // for the standby, if there is one
 	for _, op := range r.ops {
 		found := r.found[op.Key]
@@ -165,14 +150,15 @@ func millis(ttl time.Duration) int64 { return int64((ttl-1)/time.Millisecond) + 
 
 // These parts are in both forms of a round.
 const (
+	// The session's default may be stricter. One concurrent write would then fail a whole batch. Serializable reads would
+	// also fill the server's table of predicate locks while any older transaction is open, which fails the user's queries too.
+	begin = `BEGIN ISOLATION LEVEL READ COMMITTED`
+
 	// The settings last for the transaction, so a pooler passes none on. client_min_messages makes the server report a cancelled
 	// wait for the standby. Without enable_seqscan, a plan that was cached while the table was small would go on scanning it.
+	// They need a statement of their own, since a statement is planned before it runs.
 	configure = `SELECT set_config('lock_timeout', $1, true), set_config('client_min_messages', 'warning', true),
 		set_config('enable_seqscan', 'off', true), ` + pgsafe.RaiseCommit
-
-	// The server compresses a large value anew at each write, and its default method can take longer than all the rest of
-	// the write. LZ4 is many times as fast. A server refuses this before version 14, or if it was built without LZ4.
-	useLZ4 = `SELECT set_config('default_toast_compression', 'lz4', true)`
 
 	// A read-only server, whose rows may be stale, refuses this. On any other it does nothing.
 	requireWritable = `DELETE FROM dedup_records WHERE false`

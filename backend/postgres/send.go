@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -32,14 +31,12 @@ const resetPause = time.Second
 
 // The SQLSTATE codes that the store acts on.
 const (
-	invalidParameterValue = "22023"
-	readOnly              = "25006"
-	serializationFailure  = "40001"
-	deadlockDetected      = "40P01"
-	undefinedObject       = "42704"
-	undefinedTable        = "42P01"
-	diskFull              = "53100"
-	lockNotAvailable      = "55P03"
+	readOnly             = "25006"
+	serializationFailure = "40001"
+	deadlockDetected     = "40P01"
+	undefinedTable       = "42P01"
+	diskFull             = "53100"
+	lockNotAvailable     = "55P03"
 )
 
 // idle is the status of a connection that is in no transaction.
@@ -76,17 +73,9 @@ func lackedLock(err error) bool {
 // answer runs rounds until each op has its answer or an error. One round is enough unless a Swap or a Delete misses, a read finds
 // an expired row, another transaction changes a row in the middle of it, or the standby may lack what was read.
 func (s *Store) answer(ctx context.Context, ops []*storekit.Op, lockTimeout time.Duration) {
-	r := &round{
-		ops: ops, lockTimeout: lockTimeout,
-		isLone:  hasLoneForm(ops) && !s.isStrict.Load(),
-		usesLZ4: slices.ContainsFunc(ops, isCompressed) && !s.lacksLZ4.Load(),
-	}
+	r := &round{ops: ops, lockTimeout: lockTimeout}
 	for len(r.ops) > 0 {
 		err := s.withTable(ctx, func(conn *pgxpool.Conn) error { return s.transact(ctx, conn, r) })
-		hasChanged := s.dropShortcut(r, err)
-		if hasChanged {
-			continue
-		}
 		if err != nil {
 			for _, op := range r.ops {
 				op.Err = err
@@ -95,23 +84,6 @@ func (s *Store) answer(ctx context.Context, ops []*storekit.Op, lockTimeout time
 		}
 		r = r.setAnswers(&s.replicated)
 	}
-}
-
-// dropShortcut is given the error of a round. If that is the server's refusal of something that only saves
-// time, it takes that out of this round and all later ones, and reports true. The round has then written nothing.
-func (s *Store) dropShortcut(r *round, err error) bool {
-	code := codeOf(err)
-	switch {
-	case r.isLone && code == serializationFailure:
-		s.isStrict.Store(true)
-		r.isLone = false
-	case r.usesLZ4 && (code == undefinedObject || code == invalidParameterValue):
-		s.lacksLZ4.Store(true)
-		r.usesLZ4 = false
-	default:
-		return false
-	}
-	return true
 }
 
 // withTable runs a transaction. If the table is missing, it creates the table and runs the transaction again.
@@ -162,7 +134,7 @@ func (s *Store) transact(ctx context.Context, conn *pgxpool.Conn, r *round) erro
 	return ctx.Err() // a borrowed pool may have cancelled the wait when ctx ended
 }
 
-// sendTransaction sends the statements of one transaction, and rolls back if the server refuses one.
+// sendTransaction sends the statements from BEGIN to COMMIT, and rolls back if the server refuses one.
 func sendTransaction(ctx context.Context, conn *pgxpool.Conn, statements *pgx.Batch) error {
 	err := conn.SendBatch(ctx, statements).Close()
 	if codeOf(err) != "" && conn.Conn().PgConn().TxStatus() != idle {

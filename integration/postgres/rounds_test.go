@@ -1,13 +1,10 @@
 package postgres_test
 
 import (
-	"bytes"
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -17,9 +14,7 @@ import (
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/postgres"
 	"github.com/dedup/dedup/integration/batchtest"
-	"github.com/dedup/dedup/integration/testserver"
 	"github.com/dedup/dedup/internal/dispatch"
-	"github.com/dedup/dedup/internal/storetest"
 )
 
 // A roundCounter notes how many statements each transaction has that is sent under its context. That leaves out the purger's.
@@ -81,69 +76,40 @@ func TestACommonLoneCallIsOneShortTransaction(t *testing.T) {
 			}
 		}
 	}
-	want("v", 2)(store.Create(ctx, "expired", v, time.Hour))
-	want("v", 2)(store.Create(ctx, "k", v, time.Hour))
-	want("v", 2)(store.Create(ctx, "k", w, time.Hour))
-	want("w", 2)(store.Swap(ctx, "k", v, w, time.Hour))
-	want("w", 2)(store.Get(ctx, "k"))
-	want("", 2)(store.Delete(ctx, "k", w))
+	// Three of the statements are BEGIN, the settings and COMMIT.
+	want("v", 4)(store.Create(ctx, "expired", v, time.Hour))
+	want("v", 4)(store.Create(ctx, "k", v, time.Hour))
+	want("v", 4)(store.Create(ctx, "k", w, time.Hour))
+	want("w", 4)(store.Swap(ctx, "k", v, w, time.Hour))
+	want("w", 4)(store.Get(ctx, "k"))
+	want("", 4)(store.Delete(ctx, "k", w))
 }
 
-func TestAStrictDefaultIsolationFailsNoLoneCall(t *testing.T) {
+// Each serializable read takes an entry in a table that the whole server shares, and keeps it while an older transaction
+// is open. Once that table is full, the user's own queries fail too.
+func TestNoCallIsSerializableByDefault(t *testing.T) {
 	t.Parallel()
-	url, pool := start(t)
-	v, w := []byte("v"), []byte("w")
-	calls := map[string]func(context.Context, backend.Store, string) ([]byte, error){
-		"Create": func(ctx context.Context, s backend.Store, key string) ([]byte, error) {
-			return s.Create(ctx, key, w, time.Hour)
-		},
-		"Swap": func(ctx context.Context, s backend.Store, key string) ([]byte, error) {
-			return s.Swap(ctx, key, v, w, time.Hour)
-		},
-		"Delete": func(ctx context.Context, s backend.Store, key string) ([]byte, error) { return s.Delete(ctx, key, v) },
-	}
-	for _, level := range []string{"serializable", "repeatable%20read"} {
-		for name, call := range calls {
-			ctx, store, counter := countRounds(t, url+"?default_transaction_isolation="+level)
-			key := name + level[:1]
-			// A Create waits only for a row that seems to have expired.
-			lifetime := time.Hour
-			if name == "Create" {
-				lifetime = 0
-			}
-			rival := rivalFor(t, pool, key, lifetime)
-			var wg sync.WaitGroup
-			wg.Go(func() {
-				if current, err := call(ctx, store, key); string(current) != "rival" {
-					t.Errorf("under %s, %s = %q, %v", level, name, current, err)
-				}
-			})
-			testserver.Eventually(t, "the call to wait", func() error {
-				return pool.QueryRow(ctx, `SELECT FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted`).Scan()
-			})
-			must(t, rival.Commit(ctx))
-			wg.Wait()
+	url, _ := start(t)
+	url += "?default_transaction_isolation=serializable"
+	ctx, store, _ := countRounds(t, url)
+	older, err := connect(t, url).Begin(ctx)
+	must(t, err)
+	defer func() { _ = older.Rollback(ctx) }()
+	must(t, errOf(older.Exec(ctx, `SELECT 1`)))
 
-			counter.take()
-			must(t, errOf(store.Create(ctx, key, v, time.Hour)))
-			if sizes := counter.take(); !slices.Equal(sizes, []int{4}) {
-				t.Errorf("after that, a Create had transactions of %v statements, want one with BEGIN and COMMIT", sizes)
-			}
+	send := batchtest.To(store)
+	for kind := dispatch.Create; kind <= dispatch.Get; kind++ {
+		lone := send(ctx, batchtest.Op(kind, "lone"))
+		for _, call := range append(lone, send(ctx, batchtest.Op(kind, "a"), batchtest.Op(kind, "b"))...) {
+			must(t, call.Err)
 		}
 	}
-}
-
-// rivalFor stores "v" under key, and returns an open transaction that has replaced it. No purger can come in between.
-func rivalFor(t *testing.T, pool *pgxpool.Pool, key string, lifetime time.Duration) pgx.Tx {
-	ctx := t.Context()
-	rival, err := pool.Begin(ctx)
-	must(t, err)
-	t.Cleanup(func() { _ = rival.Rollback(context.Background()) })
-	testserver.Eventually(t, "the row to be replaced", func() error {
-		must(t, errOf(pool.Exec(ctx, `INSERT INTO dedup_records VALUES ($1, 'v', now() + $2)`, key, lifetime)))
-		return rival.QueryRow(ctx, `UPDATE dedup_records SET value = 'rival', expires_at = now() + interval '1 hour' WHERE key = $1 RETURNING 1`, key).Scan(new(int))
-	})
-	return rival
+	// The purger reads by the other index.
+	var entries int
+	must(t, older.QueryRow(ctx, `SELECT count(*) FROM pg_locks WHERE mode = 'SIReadLock' AND relation = 'dedup_records_pkey'::regclass`).Scan(&entries))
+	if entries > 0 {
+		t.Errorf("the calls have left %d predicate locks", entries)
+	}
 }
 
 // The keys of a batch are searched by halves, so the client and the server must agree on their order.
@@ -166,43 +132,5 @@ func TestEachSwapOfABatchGetsItsOwnValue(t *testing.T) {
 	must(t, pool.QueryRow(ctx, `SELECT count(*) FROM dedup_records WHERE value = key::bytea`).Scan(&right))
 	if rounds := len(counter.take()); right != len(swaps) || rounds != 2 {
 		t.Errorf("%d of %d records have their values, after %d transactions", right, len(swaps), rounds)
-	}
-}
-
-func TestLargeValuesUseLZ4WhereTheServerHasIt(t *testing.T) {
-	t.Parallel()
-	addr := testserver.StartPostgres(t, testserver.Options{}).Addr
-	admin := connect(t, testserver.PostgresAt(addr))
-	var hasLZ4 bool
-	must(t, admin.QueryRow(t.Context(), `SELECT EXISTS (SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals))`).Scan(&hasLZ4))
-	if !hasLZ4 {
-		t.Skip("this server has no LZ4")
-	}
-	large := bytes.Repeat([]byte("large "), 1000)
-	// The proxy has the server see a method or a setting that it does not know.
-	for i, c := range []struct{ asked, seen, want string }{
-		{"'lz4'", "'lz4'", "lz4"},
-		{"'lz4'", "'lz0'", "pglz"},
-		{"default_toast", "default_roast", "pglz"},
-	} {
-		proxy := testserver.NewProxy(t, addr)
-		var requests atomic.Int32
-		proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
-			requests.Add(int32(bytes.Count(request, []byte(c.asked))))
-			return bytes.ReplaceAll(request, []byte(c.asked), []byte(c.seen))
-		})
-		store := storetest.OpenStore(t, patient(testserver.PostgresAt(proxy.Addr)+"?sslmode=disable&default_query_exec_mode=exec"))
-		for j := range 3 {
-			key := fmt.Sprint("k", i, "-", j)
-			must(t, errOf(store.Create(t.Context(), key, large, time.Hour)))
-			var method string
-			must(t, admin.QueryRow(t.Context(), `SELECT pg_column_compression(value) FROM dedup_records WHERE key = $1`, key).Scan(&method))
-			if method != c.want {
-				t.Errorf("with %s, the server used %s", c.seen, method)
-			}
-		}
-		if c.want != "lz4" && requests.Load() != 1 {
-			t.Errorf("the store asked %d times for %s", requests.Load(), c.seen)
-		}
 	}
 }
