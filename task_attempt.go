@@ -100,8 +100,8 @@ func (c *taskCall[In, Out]) attempt(ctx context.Context, l *lease.Lease, seen ta
 	g := c.task.guard
 	kept, keeper := l.Keep(ctx)
 	var storeErr error // of the latest write to the task
-	var isClosed bool  // this attempt has closed the task
-	defer func() { releaseClaim(ctx, l, isClosed, storeErr) }()
+	var isMoot bool    // see releaseClaim
+	defer func() { releaseClaim(ctx, l, isMoot, storeErr) }()
 
 	taken, isTaken, err := c.record.Change(kept, l, seen, func(s task.State) (record.Task, bool) {
 		return c.withNewAttempt(s.Task), isWanted(s)
@@ -125,7 +125,7 @@ func (c *taskCall[In, Out]) attempt(ctx context.Context, l *lease.Lease, seen ta
 	defer func() {
 		keeper.Finish()
 		storeErr = c.storeEnd(ctx, attempt, taken, err)
-		isClosed = c.finished && storeErr == nil
+		isMoot = c.finished && storeErr == nil && outlastsClaim(taken, c.task.settings)
 		if storeErr != nil || err != nil {
 			c.output = *new(Out)
 		}
@@ -190,11 +190,11 @@ func (c *taskCall[In, Out]) answerUnstored(ctx context.Context, taken task.State
 
 // releaseClaim frees a task's claim, also if the caller has hung up.
 //
-// The caller does not wait for that if the task is closed, since Do, Peek and Cancel then answer from the record alone.
-// An open task's claim must be gone first, or the caller's own retry would find it in flight. But if the store has just
-// failed with storeErr, that release goes on in the background too, so that the caller does not wait for another timeout.
-func releaseClaim(ctx context.Context, l *lease.Lease, isClosed bool, storeErr error) {
-	if isClosed {
+// The caller does not wait for that if the claim is moot: the task is closed, and Do, Peek and Cancel answer from its record
+// for as long as the claim could last. Any other claim must be gone first, or the caller's next call would find it in flight.
+// But if the store has just failed with storeErr, that release goes on in the background too, to spare the caller another timeout.
+func releaseClaim(ctx context.Context, l *lease.Lease, isMoot bool, storeErr error) {
+	if isMoot {
 		l.ReleaseLater(ctx)
 		return
 	}
@@ -205,3 +205,6 @@ func releaseClaim(ctx context.Context, l *lease.Lease, isClosed bool, storeErr e
 	}
 	_ = l.Release(ctx) // If this fails for good, the claim still expires, and the record has all that matters.
 }
+
+// outlastsClaim reports whether a task, once it is closed, is kept until a claim that nobody releases has expired.
+func outlastsClaim(t task.State, s call.Settings) bool { return t.Retention > s.TTL }

@@ -77,7 +77,8 @@ func changeUnderClaim(ctx context.Context, r task.Record, seen task.State, s cal
 	}
 	// The claim needs no renewal. If it runs out and someone else takes the task over, the swap fails.
 	now, _, err := r.Change(ctx, claim.Lease, seen, change)
-	releaseClaim(ctx, claim.Lease, err == nil && !now.IsOpen(), err)
+	isMoot := err == nil && !now.IsOpen() && outlastsClaim(now, s)
+	releaseClaim(ctx, claim.Lease, isMoot, err)
 	if err != nil {
 		return task.State{}, notBegun(context.Background(), err)
 	}

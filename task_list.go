@@ -207,7 +207,7 @@ func (g *Guard) listedTasks(ctx context.Context, only record.TaskPrefix) iter.Se
 	}
 }
 
-// tasksPerRead lets reads share their round trips. Even the largest records then take only 16 MiB.
+// tasksPerRead lets reads share their round trips. Even the largest records then take only 16 MiB for each read.
 const tasksPerRead = 32
 
 func (g *Guard) listTasks(ctx context.Context, only record.TaskPrefix) (listed map[string]task.StoreSet, err error) {

@@ -663,6 +663,25 @@ func TestNobodyWaitsForTheClaimOfAClosedTaskButClose(t *testing.T) {
 	}
 }
 
+func TestAKeyThatReturnsAfterAShortRetentionMeetsNoOldClaim(t *testing.T) {
+	for _, closeTask := range []func(*world, *payTask){
+		func(w *world, task *payTask) { w.wantDo(task, "k", five, "paid 5, ran, accepted", nil) },
+		func(w *world, task *payTask) { must(w, errOf(task.Cancel(w.ctx, "k"))) },
+	} {
+		inWorld(t, func(w *world) {
+			const retention = 100 * time.Millisecond
+			till, ours, rivals := w.payTasks(dedup.Retention(retention))
+			till.failAt("mail", errWork)
+			w.wantDo(rivals, "k", five, ", ran, accepted", errWork)
+			till.set(nil)
+			w.net.next("Delete", fate{there: time.Second})
+			closeTask(w, ours)
+			pass(2 * retention)
+			w.wantDo(ours, "k", five, "paid 5, ran, accepted", nil)
+		})
+	}
+}
+
 func TestTheRetryOfAFailedTaskNeverMeetsItsOwnClaim(t *testing.T) {
 	inWorld(t, func(w *world) {
 		till, ours, _ := w.payTasks()

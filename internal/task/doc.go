@@ -24,6 +24,7 @@
 //
 // The claim of a closed task means nothing, so it is released after its holder has answered. If that process exits
 // first, the claim stays until it expires, which delays only the callers that were already waiting for it.
+// With a retention no longer than the lease it could also delay the key's next task, so then it is released first.
 //
 // Start with record.go, which has all that one store needs. attempt.go has the writes of one attempt, find.go the
 // reads of those who only look, and move.go the rules for two stores.
