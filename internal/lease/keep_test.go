@@ -90,7 +90,7 @@ func TestReleaseLaterCancelsTheWorkAtOnceAndCloseWaitsForTheRest(t *testing.T) {
 		l.ReleaseLater(caller)
 		f.wantErr(work.Err(), context.Canceled)
 		f.wantTags(record.Claim)
-		f.wantErr(f.Close(f.store.Store.Close), nil)
+		f.wantErr(f.Close(f.store.Close), nil)
 		if applied := f.store.history(); !slices.Contains(applied, dispatch.Delete) {
 			f.Errorf("by the end of Close, the store has applied %v", applied)
 		}
