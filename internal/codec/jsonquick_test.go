@@ -1,6 +1,7 @@
 package codec
 
 import (
+	"bytes"
 	"encoding/json"
 	"math/big"
 	"net/netip"
@@ -66,6 +67,35 @@ func TestCommonMarshalersPassTheQuickCheck(t *testing.T) {
 	for _, result := range []any{sample, []any{sample, json.Number("1.5")}, map[string]booking{"a": sample}} {
 		if !surelyReplays(encoded(t, result)) {
 			t.Errorf("%T is left to the full check", result)
+		}
+	}
+}
+
+// foldedInPlace loses its case, and changes the bytes that it reads.
+type foldedInPlace string
+
+func (f foldedInPlace) MarshalText() ([]byte, error) { return []byte(f), nil }
+func (f *foldedInPlace) UnmarshalText(text []byte) error {
+	copy(text, bytes.ToLower(text))
+	*f = foldedInPlace(text)
+	return nil
+}
+
+// buffered loses its case, and writes each text into the same buffer.
+type buffered string
+
+var sharedBuffer [8]byte
+
+func (b buffered) MarshalText() ([]byte, error) { return append(sharedBuffer[:0], b...), nil }
+func (b *buffered) UnmarshalText(text []byte) error {
+	*b = buffered(bytes.ToLower(text))
+	return nil
+}
+
+func TestMethodsThatReuseTheirBytesHideNoLoss(t *testing.T) {
+	for _, result := range []any{foldedInPlace("ABC"), buffered("ABC")} {
+		if surelyReplays(encoded(t, result)) {
+			t.Errorf("the quick check passes a %T", result)
 		}
 	}
 }

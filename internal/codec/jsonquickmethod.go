@@ -30,8 +30,10 @@ func (p place) keepsMarshaler(m *marshaler.Method, v reflect.Value) bool {
 	if p.inAny {
 		return true // No unmarshaler runs there.
 	}
+	// A marshaler may use its buffer again, and an unmarshaler may change the bytes that it is given.
+	written = bytes.Clone(written)
 	replay := reflect.New(v.Type()).Interface()
-	isRead := callUnmarshaler(m, replay, written)
+	isRead := callUnmarshaler(m, replay, bytes.Clone(written))
 	if !isRead {
 		return false
 	}
@@ -46,18 +48,16 @@ func (p place) keepsJSON(data []byte) bool {
 }
 
 // callMarshaler returns the JSON or the text that an unmarshaler would be given for what pointer points to.
-// The bytes are a copy, since a marshaler may use its buffer again.
 func callMarshaler(pointer any) ([]byte, error) {
 	self, writesJSON := pointer.(json.Marshaler)
 	if !writesJSON {
-		text, err := pointer.(encoding.TextMarshaler).MarshalText()
-		return bytes.Clone(text), err
+		return pointer.(encoding.TextMarshaler).MarshalText()
 	}
 	data, err := self.MarshalJSON()
 	if slices.ContainsFunc(data, mayBeRewritten) {
 		return json.Marshal(pointer)
 	}
-	return bytes.Clone(data), err
+	return data, err
 }
 
 // mayBeRewritten reports whether JSON may change c in what a marshaler has written. It takes out
