@@ -119,7 +119,6 @@ func (c *taskCall[In, Out]) accept(ctx context.Context, key string, in *In) (tas
 	if err != nil {
 		return task.State{}, invalid("the task's input cannot be stored: %v", err)
 	}
-	c.input = encoded.Value
 
 	offered := record.Task{
 		Name:      t.name,
@@ -136,7 +135,7 @@ func (c *taskCall[In, Out]) accept(ctx context.Context, key string, in *In) (tas
 	// An open task is opened even if its input is the same. Without the encryption key, no attempt could read its steps.
 	isSameInput := found.Seed == offered.Seed
 	if !isSameInput || found.IsOpen() {
-		if err := c.useStoredInput(found, isSameInput); err != nil {
+		if err := c.useStoredInput(found, encoded, isSameInput); err != nil {
 			return found, err
 		}
 	}
@@ -146,11 +145,18 @@ func (c *taskCall[In, Out]) accept(ctx context.Context, key string, in *In) (tas
 
 var errOtherInput = fmt.Errorf("%w: the task was accepted with another input", ErrMismatch)
 
-// useStoredInput checks that the call's input equals that of found, and replaces it by that.
-func (c *taskCall[In, Out]) useStoredInput(found task.State, hasSameBytes bool) error {
+// useStoredInput checks that offered equals the input of found, and makes that the call's input.
+func (c *taskCall[In, Out]) useStoredInput(found task.State, offered codec.Input[In], hasSameBytes bool) error {
 	request, err := c.openRequest(found)
-	if err != nil || hasSameBytes {
+	if err != nil {
 		return err
+	}
+	c.input, err = offered.Value()
+	if err != nil {
+		return unreadableInput(err)
+	}
+	if hasSameBytes {
+		return nil
 	}
 	stored, err := c.task.decodeInput(request)
 	if err != nil {

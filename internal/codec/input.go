@@ -17,23 +17,42 @@ const MaxInput = 64 << 10
 type Input[T any] struct {
 	Data       []byte
 	NeedsZeros bool // see [DecodeInput]
-	Value      T    // as each attempt will get it
+
+	codec   Codec
+	decoded *T // nil unless EncodeInput had to decode Data
+}
+
+// Value returns the input as each attempt will get it.
+func (in Input[T]) Value() (T, error) {
+	if in.decoded != nil {
+		return *in.decoded, nil
+	}
+	return DecodeInput[T](in.codec, in.Data, in.NeedsZeros)
 }
 
 // EncodeInput is [Encode] for a task's input, and fails unless the input can be read again. Its errors are not an ErrNoResult.
+//
+// It decodes the input only if the type leaves a doubt. That takes five times as long
+// as encoding, and the retry of a task that has ended has no use for the value.
 func EncodeInput[T any](codec Codec, value *T) (in Input[T], err error) {
+	in.codec = codec
 	in.Data, err = encode(codec, value, MaxInput)
 	if err != nil {
 		return in, aboutInput(err)
 	}
-	in.Value, err = DecodeInput[T](codec, in.Data, false)
-	if _, isJSON := codec.(JSON); err != nil || !isJSON {
+	_, isJSON := codec.(JSON)
+	if isJSON && inputTypeOf(reflect.TypeFor[T]()).alwaysComesBack {
+		return in, nil
+	}
+	decoded, err := DecodeInput[T](codec, in.Data, false)
+	in.decoded = &decoded
+	if err != nil || !isJSON {
 		return in, err
 	}
-	if err := new(valueWalk).findUnequal(reflect.ValueOf(value).Elem(), reflect.ValueOf(&in.Value).Elem()); err != nil {
+	if err := new(valueWalk).findUnequal(reflect.ValueOf(value).Elem(), reflect.ValueOf(in.decoded).Elem()); err != nil {
 		return in, aboutInput(err)
 	}
-	in.NeedsZeros = needsZeros(in.Value)
+	in.NeedsZeros = needsZeros(decoded)
 	if in.NeedsZeros {
 		_, err = DecodeInput[T](codec, in.Data, true)
 	}

@@ -7,7 +7,7 @@ import (
 	"sync"
 )
 
-// An inputType is what the walks in inputvalue.go need to know about a type. It lets them pass over
+// An inputType is what the checks of an input need to know about a type. It lets them pass over
 // the parts in which there can be nothing to find, which is all of most inputs.
 type inputType struct {
 	// fields are those of a struct that are exported, embedded or tagged `json:"-"`.
@@ -16,6 +16,9 @@ type inputType struct {
 	mayDiffer bool
 	// mayHaveSetZero means that the type holds a pointer, an interface, a map or a marshaler other than a time's.
 	mayHaveSetZero bool
+	// alwaysComesBack means that each value which passes the checks of a result also passes those of an input, and needs no
+	// zeros. Such a type is made of structs, lists, scalars and times. A property test holds it to that.
+	alwaysComesBack bool
 }
 
 type inputField struct {
@@ -36,6 +39,8 @@ func inputTypeOf(t reflect.Type) *inputType {
 		mayDiffer:      hasPart(t, inputPartsOf, mayItselfDiffer),
 		mayHaveSetZero: hasPart(t, inputPartsOf, mayItselfBeSetZero),
 	}
+	described.alwaysComesBack = jsonTypeOf(t).plain && !described.mayDiffer && !described.mayHaveSetZero &&
+		!hasPart(t, inputPartsOf, mayOmitOnlyTheReplay)
 	inputTypes.Store(t, described)
 	return described
 }
@@ -65,6 +70,15 @@ func inputPartsOf(t reflect.Type) (parts []reflect.Type) {
 
 func mayItselfDiffer(t reflect.Type) bool {
 	return t.Kind() == reflect.Interface || slices.ContainsFunc(inputFields(t), func(f inputField) bool { return f.isTaggedOut })
+}
+
+// mayOmitOnlyTheReplay reports whether t has a field that JSON may write for a value, and leave out for its replay. That
+// happens to a struct or an array under omitzero, if all that is set in it is an empty slice which omitempty leaves out.
+func mayOmitOnlyTheReplay(t reflect.Type) bool {
+	return slices.ContainsFunc(jsonTypeOf(t).ownFields, func(f jsonField) bool {
+		kind := f.Type.Kind()
+		return f.omitZero && f.Type != timeType && (kind == reflect.Struct || kind == reflect.Array)
+	})
 }
 
 func mayItselfBeSetZero(t reflect.Type) bool {
