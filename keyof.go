@@ -67,7 +67,8 @@ var errKeyTooLong = fmt.Errorf("the key would have more than %d bytes", MaxKey)
 // A keyEncoder spells values as a letter for their type and their canonical
 // text. That spelling is part of the stored format.
 type keyEncoder struct {
-	budget int // keeps the work on a huge value in proportion to MaxKey
+	budget int        // keeps the work on a huge value in proportion to MaxKey
+	spare  keyEntries // room that a finished struct has left for the next, as for the items of a list
 }
 
 func (e *keyEncoder) spend(bytes, depth int) error {
@@ -86,7 +87,8 @@ const absent = ""
 
 // fields returns the encoded values of the tagged fields within v.
 func (e *keyEncoder) fields(v reflect.Value, depth int) (keyEntries, error) {
-	fields := make(keyEntries, 0, 4)
+	fields := slices.Grow(e.spare, 4)
+	e.spare = nil
 	err := e.collect(&fields, v, true, depth)
 	return slices.DeleteFunc(fields, func(field keyEntry) bool { return field.value == absent }), err
 }
@@ -172,7 +174,9 @@ func (e *keyEncoder) encode(v reflect.Value, depth int) (string, error) {
 		return encodeFloat(v.Float(), v.Type().Bits())
 	case kind == reflect.Struct && keyTypeOf(v.Type()).hasTags:
 		fields, err := e.fields(v, depth)
-		return fields.join("m"), err
+		encoded := fields.join("m")
+		e.spare = fields[:0]
+		return encoded, err
 	default:
 		return e.encodeComposite(v, depth)
 	}
