@@ -62,6 +62,7 @@ func BenchmarkHTTPBody(b *testing.B) {
 		jsonBody("JSON-100KB-text", 100_000, "", func(int) string { return prose(90_000) }),
 		formBody("form-1KB", 20, 30),
 		formBody("form-1MB", 10, 80_000),
+		formBody("form-3000-fields", 3000, 10),
 		uploadBody("upload-1KB", 3, 500),
 		uploadBody("upload-1MB", 3, 1_000_000),
 	} {
