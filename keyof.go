@@ -88,7 +88,7 @@ const absent = ""
 // fields returns the encoded values of the tagged fields within v.
 func (e *keyEncoder) fields(v reflect.Value, depth int) (keyEntries, error) {
 	fields := slices.Grow(e.spare, 4)
-	e.spare = nil
+	e.spare = nil // A struct within v must not take the same room.
 	err := e.collect(&fields, v, true, depth)
 	return slices.DeleteFunc(fields, func(field keyEntry) bool { return field.value == absent }), err
 }

@@ -262,3 +262,24 @@ func TestKeyOfKeepsTheKeysOfOtherTypes(t *testing.T) {
 		}
 	}
 }
+
+func TestKeyOfKeepsTheFieldsOfNestedStructsApart(t *testing.T) {
+	type item struct {
+		SKU string `dedup:"sku"`
+	}
+	type line struct {
+		Count int  `dedup:"count"`
+		Item  item `dedup:"item"`
+	}
+	type order struct {
+		Lines []line `dedup:"lines"`
+	}
+	encoded := func(count, sku string) string {
+		return "m" + dedup.Key("count", "n"+count, "item", "m"+dedup.Key("sku", "s"+sku))
+	}
+	want := dedup.Key("pay", "lines", "l"+dedup.Key(encoded("1", "a"), encoded("2", "b")))
+	got, err := dedup.KeyOf("pay", order{[]line{{1, item{"a"}}, {2, item{"b"}}}})
+	if got != want || err != nil {
+		t.Errorf("KeyOf = %q, %v, want %q", got, err, want)
+	}
+}

@@ -85,3 +85,15 @@ func TestAnotherCodecMustReadEvenAPlainInput(t *testing.T) {
 		t.Error("the input is accepted")
 	}
 }
+
+func TestAMarshalerThatWritesAZeroNeedsZeros(t *testing.T) {
+	for written, want := range map[verbatim]bool{
+		"0": true, "false": true, `""`: true, "[]": true, "{}": true, `{"a":0}`: true,
+		`"0001-01-01T00:00:00Z"`: true, `"\u0030001-01-01T00:00:00Z"`: true,
+		"null": false, "0.5": false, "true": false, `"0"`: false, `{"a":1}`: false,
+	} {
+		if got := needsZeros(written); got != want {
+			t.Errorf("%s: needsZeros = %t", written, got)
+		}
+	}
+}

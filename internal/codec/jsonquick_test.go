@@ -168,3 +168,11 @@ func TestNestingTooDeepToDecodeIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestAnOffsetWithSecondsIsRefusedOnEitherSideOfUTC(t *testing.T) {
+	for offset, wantErr := range map[int]bool{3600: false, -3600: false, 3630: true, -3630: true, 30: true, -30: true} {
+		if _, err := Encode(JSON{}, new(time.Unix(1e9, 0).In(time.FixedZone("", offset)))); (err != nil) != wantErr {
+			t.Errorf("an offset of %d s: error = %v", offset, err)
+		}
+	}
+}

@@ -2,6 +2,7 @@ package deduphttp
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"runtime"
@@ -111,5 +112,22 @@ func TestALargeBodyTakesLittleMoreThanItsSize(t *testing.T) {
 		if t.Logf("%s: %d bytes", tt.name, least); least > tt.most {
 			t.Errorf("%s: that is over %d", tt.name, tt.most)
 		}
+	}
+}
+
+func TestAResponseGetsNoRoomBeyondWhatIsReadAhead(t *testing.T) {
+	content := strings.Repeat("a", 4<<20)
+	least := 1 << 30
+	for range 3 {
+		resp := &http.Response{ContentLength: int64(len(content)), Body: io.NopCloser(strings.NewReader(content))}
+		var err error
+		least = min(least, memoryFor(func() { err = readAhead(resp) }))
+		read, _ := io.ReadAll(resp.Body)
+		if err != nil || string(read) != content {
+			t.Fatalf("read %d bytes, %v", len(read), err)
+		}
+	}
+	if least > 1<<20 {
+		t.Errorf("reading ahead took %d bytes", least)
 	}
 }

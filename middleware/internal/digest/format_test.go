@@ -155,3 +155,25 @@ func TestTheUploadsOfUsualClientsArePlain(t *testing.T) {
 		}
 	}
 }
+
+func TestNoUploadIsPlainUnderLowerLimitsOfPackageMultipart(t *testing.T) {
+	cached := hasRoomForPlainUploads
+	t.Cleanup(func() { hasRoomForPlainUploads = cached })
+	hasRoomForPlainUploads = tryLargestPlainUpload
+	const part = "--b\r\nContent-Disposition: form-data; name=a; filename=f\r\nContent-Type: a/b\r\n\r\nx\r\n"
+	for _, setting := range []string{"multipartmaxparts=2", "multipartmaxheaders=4"} {
+		t.Setenv("GODEBUG", setting)
+		checkUpload(t, strings.Repeat(part, 3)+"--b--", "b")
+	}
+}
+
+func TestTheRoomOfALargeBodyIsNotKept(t *testing.T) {
+	for _, text := range []string{`"` + strings.Repeat("a", maxIdleData) + `"`, "{" + strings.Repeat(`"":0,`, maxIdleMembers) + `"":0}`} {
+		large := newJSONEncoder(false)
+		large.encode([]byte(text))
+		large.release()
+		if newJSONEncoder(false) == large {
+			t.Errorf("the encoder of %.10s... is used again", text)
+		}
+	}
+}

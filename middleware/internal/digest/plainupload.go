@@ -26,14 +26,16 @@ const (
 
 const crlf = "\r\n"
 
-// hasRoomForPlainUploads asks package multipart whether it takes the most parts and headers
+var hasRoomForPlainUploads = sync.OnceValue(tryLargestPlainUpload)
+
+// tryLargestPlainUpload asks package multipart whether it takes the most parts and headers
 // that a plain upload can have, since GODEBUG can lower its limits.
-var hasRoomForPlainUploads = sync.OnceValue(func() bool {
+func tryLargestPlainUpload() bool {
 	part := "--b\nContent-Disposition: form-data; name=a; filename=a\n" + strings.Repeat("A: a\n", maxPlainHeaders-1) + "\n\n"
 	body := strings.Repeat(part, maxPlainParts) + "--b--"
 	_, err := multipart.NewReader(strings.NewReader(body), "b").ReadForm(int64(len(body)))
 	return err == nil
-})
+}
 
 func parsePlainUpload(body []byte, boundary string) (_ form, isPlain bool) {
 	if !isPlainBoundary(boundary) || !hasRoomForPlainUploads() {
