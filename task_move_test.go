@@ -248,3 +248,29 @@ func TestTheCopyThatWasWrittenMoreOftenGainsTheStepsOfTheOther(t *testing.T) {
 		}
 	})
 }
+
+func TestATaskOfAMoveIsRunningIfEitherStoreHasItsClaim(t *testing.T) {
+	onEitherStore(t, func(m *move, _ *network, there, _ *dedup.Guard) {
+		till := new(till)
+		till.at("mail", takes(time.Second, nil))
+		running := start(func() error { return errOf(newTask(m.world, there, till.run).Do(m.ctx, "k", five)) })
+		if listed := m.listStored(m.g); len(listed) != 1 || !listed[0].Running {
+			m.Errorf("the list is %+v", listed)
+		}
+		must(m, running())
+	})
+}
+
+// What Peek has told must stay true for a process that has only one of the stores.
+func TestPeekRepairsTheCopiesBeforeItGivesAnOutcome(t *testing.T) {
+	onEitherStore(t, func(m *move, _ *network, there, elsewhere *dedup.Guard) {
+		till := new(till)
+		both := newTask(m.world, m.g, till.run)
+		till.failAt("mail", errWork)
+		m.wantDo(both, "k", five, ", ran, accepted", errWork)
+		till.set(nil)
+		m.wantDo(newTask(m.world, there, till.run), "k", five, "paid 5, ran, accepted", nil)
+		m.wantPeek(both, "k", "done [] paid 5")
+		m.wantPeek(newTask(m.world, elsewhere, till.run), "k", "done [] paid 5")
+	})
+}

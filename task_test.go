@@ -602,6 +602,18 @@ func TestATaskThatEndsWhileItIsReadDoesNotSeemUnfinished(t *testing.T) {
 	}
 }
 
+func TestATaskThatIsReadBeforeItsFirstAttemptDoesNotSeemUnfinishedAfterIt(t *testing.T) {
+	inWorld(t, func(w *world) {
+		_, ours, _ := w.payTasks()
+		w.net.next("Create", fate{back: time.Second / 2})
+		running := start(func() error { return errOf(ours.Do(w.ctx, "k", five)) })
+		storedKey := w.listStored(w.rival)[0].StoredKey
+		w.net.when(func(c storeCall) bool { return c.method == "Get" && c.key != storedKey }, fate{there: time.Second})
+		w.wantPeek(ours, "k", "done [] paid 5")
+		must(w, running())
+	})
+}
+
 func TestALookAtTasksTakesOneRoundTrip(t *testing.T) {
 	inWorld(t, func(w *world) {
 		till, ours, rivals := w.payTasks()

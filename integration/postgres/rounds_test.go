@@ -2,6 +2,7 @@ package postgres_test
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -132,5 +133,44 @@ func TestEachSwapOfABatchGetsItsOwnValue(t *testing.T) {
 	must(t, pool.QueryRow(ctx, `SELECT count(*) FROM dedup_records WHERE value = key::bytea`).Scan(&right))
 	if rounds := len(counter.take()); right != len(swaps) || rounds != 2 {
 		t.Errorf("%d of %d records have their values, after %d transactions", right, len(swaps), rounds)
+	}
+}
+
+// Some modes take the type of an argument from the server, and others from Go.
+func TestBothFormsOfARoundWorkInEachModeOfABorrowedPool(t *testing.T) {
+	t.Parallel()
+	url, pool := start(t)
+	for _, mode := range []string{"cache_statement", "cache_describe", "describe_exec", "exec", "simple_protocol"} {
+		must(t, errOf(pool.Exec(t.Context(), `DROP TABLE IF EXISTS dedup_records`)))
+		ctx, store, _ := countRounds(t, url+"?default_query_exec_mode="+mode)
+		send := batchtest.To(store)
+		batchtest.ActsInOrder(t, send)
+		batchtest.PatchesActInOrder(t, send)
+
+		var calls []*dispatch.Op
+		for _, kind := range []dispatch.Kind{dispatch.Create, dispatch.Create, dispatch.Get} {
+			calls = append(calls, send(ctx, batchtest.Op(kind, "lone"))...)
+		}
+		swapped, err := store.Swap(ctx, "lone", []byte("new"), []byte("next"), backend.Forever)
+		must(t, err)
+		left, err := store.Delete(ctx, "lone", swapped)
+		must(t, err)
+		if got := batchtest.Outcomes(calls); !slices.Equal(got, []string{"new", "new", "new"}) || string(swapped) != "next" || left != nil {
+			t.Errorf("in mode %s, lone calls gave %q, %q and %q", mode, got, swapped, left)
+		}
+		must(t, store.Close())
+	}
+}
+
+func TestNoLoneCallActsOnAnExpiredRow(t *testing.T) {
+	t.Parallel()
+	url, pool := start(t)
+	ctx, store, _ := countRounds(t, url)
+	for kind, want := range map[dispatch.Kind]string{dispatch.Create: "new", dispatch.Swap: "", dispatch.Get: ""} {
+		op := batchtest.Op(kind, fmt.Sprint("k", kind))
+		must(t, errOf(pool.Exec(ctx, `INSERT INTO dedup_records VALUES ($1, 'old', now())`, op.Key)))
+		if call := batchtest.To(store)(ctx, op)[0]; string(call.Current) != want || call.Err != nil {
+			t.Errorf("a call of kind %v = %q, %v", kind, call.Current, call.Err)
+		}
 	}
 }
