@@ -1,19 +1,22 @@
 package mysql
 
 import (
+	"bytes"
 	"context"
 	"database/sql"
 	"database/sql/driver"
 	"errors"
 	"fmt"
+
+	gomysql "github.com/go-sql-driver/mysql"
 )
 
 // configureOwnSession has what a shortcut needs from its session, since one statement cannot change any of it for itself.
 //
-// The driver sends bytes as text, which the server converts unless the client's character set is also the connection's. Any bytes
-// are text in latin1. That matters because the list of sessions shows parameters, and MySQL fails to give one with invalid text.
+// The driver sends a prepared statement's bytes as text, which the server converts unless the client's
+// character set is also the connection's. NAMES makes them the same.
 var configureOwnSession = []string{
-	checkWritable + `, NAMES latin1, SESSION autocommit = 1, SESSION innodb_lock_wait_timeout = ` + lockWaitSeconds,
+	checkWritable + `, NAMES utf8mb4, SESSION autocommit = 1, SESSION innodb_lock_wait_timeout = ` + lockWaitSeconds,
 	`SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED`,
 }
 
@@ -34,10 +37,11 @@ type driverConn interface {
 // settings and prepared statements.
 type ownConn struct {
 	driverConn
-	// tag is the same for all of its statements, since a prepared one cannot change its text. The tag still identifies
-	// an abandoned statement, because that is the connection's last.
-	tag      string
-	prepared map[string]driver.Stmt // by text; the server drops them with the connection
+	// tag is the same for all statements of the connection, since a prepared one cannot change its text. The tag still
+	// identifies an abandoned statement, because the connection is discarded after that.
+	tag       string
+	isMariaDB bool
+	prepared  map[string]driver.Stmt // by text; the server drops them with the connection
 }
 
 // connectIfWritable returns errReadOnly for a server that takes no writes.
@@ -47,45 +51,59 @@ func connectIfWritable(ctx context.Context, connector driver.Connector) (*ownCon
 		return nil, err
 	}
 	conn := &ownConn{driverConn: opened.(driverConn), tag: newTag(), prepared: map[string]driver.Stmt{}}
-	for _, setUp := range configureOwnSession {
-		if _, err := conn.ExecContext(ctx, setUp, nil); err != nil {
-			_ = conn.Close()
-			return nil, explain(err)
-		}
+	if err := conn.setUp(ctx); err != nil {
+		_ = conn.Close()
+		return nil, explain(err)
 	}
 	return conn, nil
 }
 
-// A statement has parameters, or else its arguments are in its text.
-type statement struct {
-	text string
-	args []driver.Value
+func (c *ownConn) setUp(ctx context.Context) error {
+	for _, statement := range configureOwnSession {
+		if _, err := c.ExecContext(ctx, statement, nil); err != nil {
+			return err
+		}
+	}
+	rows, err := c.QueryContext(ctx, `SELECT VERSION()`, nil)
+	if err != nil {
+		return err
+	}
+	defer rows.Close()
+	row := make([]driver.Value, 1)
+	err = rows.Next(row)
+	version, _ := row[0].([]byte)
+	c.isMariaDB = bytes.Contains(version, []byte("MariaDB"))
+	return err
 }
 
-// exec runs a statement that commits by itself, and returns the count of its rows.
-func (c *ownConn) exec(ctx context.Context, s statement) (rows int64, err error) {
-	var outcome driver.Result
-	if s.args == nil {
-		outcome, err = c.ExecContext(ctx, c.tag+" "+s.text, nil)
-	} else {
-		outcome, err = c.execPrepared(ctx, s)
+// execText runs a statement that commits by itself, and returns the count of its rows.
+//
+// When MySQL shuts down, it ends each wait for a semi-synchronous replica, and reports the commit as a success.
+// But it runs no further statement of that session. So the answer counts only if the DO has run too.
+func (c *ownConn) execText(ctx context.Context, text string) (rows int64, err error) {
+	outcome, err := c.ExecContext(ctx, c.tag+" "+text+";DO 0", nil)
+	if err != nil {
+		return 0, err
 	}
+	return outcome.(gomysql.Result).AllRowsAffected()[0], nil
+}
+
+// execPrepared is like execText, but no statement can follow a prepared one in its request. So it is safe
+// only on MariaDB, whose shutdown closes the connection before it ends the wait.
+func (c *ownConn) execPrepared(ctx context.Context, text string, values []driver.Value) (rows int64, err error) {
+	prepared, err := c.prepare(ctx, text)
+	if err != nil {
+		return 0, err
+	}
+	args := make([]driver.NamedValue, len(values))
+	for i, value := range values {
+		args[i] = driver.NamedValue{Ordinal: i + 1, Value: value}
+	}
+	outcome, err := prepared.(driver.StmtExecContext).ExecContext(ctx, args)
 	if err != nil {
 		return 0, err
 	}
 	return outcome.RowsAffected()
-}
-
-func (c *ownConn) execPrepared(ctx context.Context, s statement) (driver.Result, error) {
-	prepared, err := c.prepare(ctx, s.text)
-	if err != nil {
-		return nil, err
-	}
-	args := make([]driver.NamedValue, len(s.args))
-	for i, arg := range s.args {
-		args[i] = driver.NamedValue{Ordinal: i + 1, Value: arg}
-	}
-	return prepared.(driver.StmtExecContext).ExecContext(ctx, args)
 }
 
 func (c *ownConn) prepare(ctx context.Context, text string) (driver.Stmt, error) {

@@ -68,7 +68,7 @@ type kit = storekit.Store
 // With multiStatements=true in the pool's DSN a batch takes one round trip, and otherwise seven to ten.
 // If work can take all of the pool's connections, it starves the renewal of its own lease, so
 // prefer a pool that the store has to itself. A store that is opened by its URL has one, and
-// answers most calls with a single statement, which costs the server a third as much.
+// answers most calls with a single statement, which costs about a third as much.
 func New(db *sql.DB, _ Options) *Store {
 	s := &Store{}
 	s.start(db)
@@ -199,7 +199,8 @@ func timedOutOnLock(err error) bool { return codeOf(err) == lockWaitTimeout }
 // explain says what a server's error means for the store.
 func explain(err error) error {
 	switch codeOf(err) {
-	case outOfRange: // only checkWritable and newValue compute a number that large, and the error quotes the sum
+	case outOfRange:
+		// The store makes a statement fail by overflowing a sum. The error quotes that sum, and only the one of newValue has a length.
 		if strings.Contains(err.Error(), "length(") {
 			return errOverPacket
 		}

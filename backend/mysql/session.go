@@ -47,6 +47,7 @@ var (
 	// A stricter isolation also locks the gaps between rows, where other batches want to insert.
 	opening = []string{configureSession, `SET TRANSACTION ISOLATION LEVEL READ COMMITTED`, `START TRANSACTION`}
 
+	// A COMMIT counts only if the statement after it has run too, for the reason that [ownConn.execText] gives.
 	committing  = []string{`COMMIT`, restoreSession}
 	rollingBack = []string{`ROLLBACK`, restoreSession}
 )
@@ -58,7 +59,7 @@ var (
 // has closed it. The same holds for a retry that waits for that commit's rows.
 
 const (
-	// A tag is a comment before each statement of one transaction. It identifies the transaction in the server's list of sessions.
+	// A tag is a comment before each statement of a transaction. It identifies the transaction in the server's list of sessions.
 	tagStart, tagEnd = `/* dedup `, ` */`
 	// Every user may list their own sessions.
 	listTags = `SELECT CONCAT(SUBSTRING_INDEX(info, '` + tagEnd + `', 1), '` + tagEnd + `'), NULL

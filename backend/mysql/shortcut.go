@@ -20,6 +20,9 @@ import (
 //  2. It answers only if it has changed a row, so its commit has waited for the disk and the replica. A duplicate
 //     misses, and so does a retry that finds its own value. They get the transaction's scratch row.
 //  3. It misses on a read-only server, and in a session that would not commit it.
+//
+// A borrowed pool gets no shortcuts. Its session may wait long for a lock, or be in a transaction that its last user has
+// left open. The statements that guard against this are most of what a lone call's transaction costs.
 
 var errMissed = errors.New("the shortcut has written nothing")
 
@@ -29,13 +32,13 @@ const mustMiss = `(` + isReadOnly + ` OR @@SESSION.autocommit = 0)`
 
 // forecastFor returns nil if b has no shortcut.
 func (s *Store) forecastFor(b batch) *forecast {
-	if !s.ownsDB {
+	if !s.ownsDB || s.oneByOne.Load() { // execText sends two statements in one request
 		return nil
 	}
 	if !slices.ContainsFunc(b, func(op *storekit.Op) bool { return op.Kind != storekit.Create }) {
 		return &s.inserts
 	}
-	// With clientFoundRows, a row that keeps its value would count although nothing was written.
+	// A Swap for the same value may write nothing. Its row would count all the same in a session with clientFoundRows, as a proxy's may be.
 	op := b[0]
 	changesValue := op.Kind == storekit.Delete || op.Kind == storekit.Swap && !bytes.Equal(op.Old, op.Value)
 	if len(b) == 1 && changesValue {
@@ -49,7 +52,7 @@ func (s *Store) takeShortcut(ctx context.Context, b batch) error {
 	var rows int64
 	err := s.withConn(ctx, func(conn *sql.Conn, _ string) error {
 		err := conn.Raw(func(own any) (err error) {
-			rows, err = own.(*ownConn).exec(ctx, b.shortcut())
+			rows, err = own.(*ownConn).execShortcut(ctx, b)
 			return err
 		})
 		if err != nil && !isMiss(err) && !timedOutOnLock(err) {
@@ -78,27 +81,35 @@ func isMiss(err error) bool {
 	return errors.Is(err, errNotPrepared)
 }
 
-// shortcut gives a lone call a prepared statement, which the server need not parse, and whose values need no encoding.
-func (b batch) shortcut() statement {
+// execShortcut prefers a prepared statement, which the server need not parse, and whose values need no encoding.
+// The text for several calls depends on their number, and that of a patch on its edits, so neither is prepared.
+func (c *ownConn) execShortcut(ctx context.Context, b batch) (rows int64, err error) {
+	if c.isMariaDB && len(b) == 1 && b[0].Patch == nil {
+		text, args := preparedShortcut(b[0])
+		return c.execPrepared(ctx, text, args)
+	}
+	return c.execText(ctx, b.textShortcut())
+}
+
+func (b batch) textShortcut() string {
 	op := b[0]
-	if len(b) > 1 {
-		first := row(keyLiteral(op.Key), bytesLiteral(op.Value), failIfMustMiss(expiryLiteral(op)))
-		return statement{text: insertRows + first + "," + joinEach(b[1:], ",", rowOf)}
+	if op.Kind != storekit.Create {
+		return updateOne(newValue(op), expiryLiteral(op), keyLiteral(op.Key), matchesOld(op))
 	}
-	if op.Patch != nil { // Its text depends on its edits, so it is not prepared.
-		return statement{text: updateOne(newValue(op), expiryLiteral(op), keyLiteral(op.Key), matchesOld(op))}
+	first := insertRows + row(keyLiteral(op.Key), bytesLiteral(op.Value), failIfMustMiss(expiryLiteral(op)))
+	if len(b) == 1 {
+		return first
 	}
+	return first + "," + joinEach(b[1:], ",", rowOf)
+}
+
+func preparedShortcut(op *storekit.Op) (text string, args []driver.Value) {
 	expiry, expiryArgs := expiryParameter(op)
 	if op.Kind == storekit.Create {
-		return statement{
-			text: insertRows + row("?", "?", failIfMustMiss(expiry)),
-			args: slices.Concat([]driver.Value{op.Key, op.Value}, expiryArgs),
-		}
+		return insertRows + row("?", "?", failIfMustMiss(expiry)), slices.Concat([]driver.Value{op.Key, op.Value}, expiryArgs)
 	}
-	return statement{
-		text: updateOne("?", expiry, "?", "value = ?"),
-		args: slices.Concat([]driver.Value{op.Value}, expiryArgs, []driver.Value{op.Key, op.Old}), // the driver sends a nil slice as NULL
-	}
+	// A Delete's Value is a nil slice, which the driver sends as NULL.
+	return updateOne("?", expiry, "?", "value = ?"), slices.Concat([]driver.Value{op.Value}, expiryArgs, []driver.Value{op.Key, op.Old})
 }
 
 func updateOne(value, expiry, key, isOld string) string {

@@ -36,7 +36,7 @@ func (s *Store) withConn(ctx context.Context, use func(conn *sql.Conn, tag strin
 	tag := tagFor(conn)
 	err = use(conn, tag)
 	_ = conn.Close() // it fails only if conn has been discarded
-	answered := err == nil || isServerError(err) || errors.Is(err, errReadOnly)
+	answered := err == nil || isServerError(err) || errors.Is(err, errReadOnly) || errors.Is(err, errOverPacket)
 	if answered {
 		s.slots.Release()
 	} else {

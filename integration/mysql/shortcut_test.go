@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/dedup/dedup/integration/batchtest"
 	"github.com/dedup/dedup/integration/testserver"
 	"github.com/dedup/dedup/internal/dispatch"
+	"github.com/dedup/dedup/internal/patch"
 	"github.com/dedup/dedup/internal/storetest"
 )
 
@@ -28,6 +30,13 @@ var shortcutCalls = map[string][]dispatch.Op{
 	"Creates": {create("fresh1"), create("fresh2")},
 	"Swap":    {{Kind: dispatch.Swap, Key: "k", Old: []byte("old"), Value: anyBytes, TTL: time.Hour}},
 	"Delete":  {batchtest.Op(dispatch.Delete, "k")},
+	"Patch":   {patchOfOld},
+}
+
+// patchOfOld has values that are all head, so its answer is the whole record.
+var patchOfOld = dispatch.Op{
+	Kind: dispatch.Swap, Key: "k", Old: []byte("old"), Value: []byte("new"), TTL: time.Hour,
+	Patch: patch.Between(patch.Pieces{[]byte("old")}, patch.Pieces{[]byte("new")}),
 }
 
 func (s *site) plantOldRecord() {
@@ -80,6 +89,10 @@ func writesNeedNoTransaction(s *site) {
 	store.want(s, "a Swap for the same value", 1, 1)
 }
 
+func shortcutsYieldToOneStatementAtATime(s *site) {
+	s.wantShortcutsToWrite(func() backend.Store { return storetest.OpenStore(s.T, s.url()+"&multiStatements=false") })
+}
+
 func duplicatesSeldomPayForAMiss(s *site) {
 	ctx, store := s.Context(), s.openCounted()
 	must(s.T, errOf(store.Create(ctx, "mine", value, time.Hour)))
@@ -112,6 +125,9 @@ func missesAreAnswered(s *site) {
 		{`'old '`, live, []dispatch.Op{swap}, "[old ]"},
 		{`'OLD'`, live, []dispatch.Op{remove}, "[OLD]"},
 		{`'new'`, live, []dispatch.Op{swap}, "[new]"},
+		{`'old'`, expired, []dispatch.Op{patchOfOld}, "[]"},
+		{`'ol'`, live, []dispatch.Op{patchOfOld}, "[ol]"},
+		{`'rival'`, live, []dispatch.Op{patchOfOld}, "[rival]"},
 	} {
 		store := s.open()
 		s.exec(`REPLACE INTO dedup_records VALUES ('k', ` + c.value + `, ` + c.expiry + `)`)
@@ -177,8 +193,60 @@ func TestShortcutsDependOnNoSettingOfTheServer(t *testing.T) {
 	s.wantShortcutsToWrite(asApp)
 	writesNeedNoTransaction(s)
 
+	if !testserver.OracleMySQL {
+		s.exec(`SET GLOBAL sql_mode = ORACLE`)
+		s.wantShortcutsToWrite(asApp)
+	}
 	s.exec(`SET GLOBAL max_prepared_stmt_count = 0`)
 	s.wantShortcutsToWrite(asApp)
+}
+
+// A trigger sees the session in which a shortcut runs.
+func shortcutsRunInAFitSession(s *site) {
+	store := s.open()
+	s.exec(`CREATE TABLE seen (settings TEXT); CREATE TRIGGER see BEFORE INSERT ON dedup_records FOR EACH ROW
+		INSERT INTO seen SELECT CONCAT_WS(' ', @@tx_isolation, @@innodb_lock_wait_timeout) FROM DUAL WHERE NEW.record_key = 'k'`)
+	must(s.T, errOf(store.Create(s.Context(), "k", value, time.Hour)))
+	var settings string
+	must(s.T, s.admin.QueryRow(`SELECT settings FROM seen`).Scan(&settings))
+	if settings != "READ-COMMITTED 1" {
+		s.Errorf("the isolation level and the lock timeout are %s", settings)
+	}
+}
+
+// A server may word its errors in any language, and the store sets its sessions' character set.
+func errorsKeepTheirText(s *site) {
+	const text = "geschlossen für Änderungen, закрыто"
+	store := s.open()
+	s.exec(`CREATE TRIGGER refuse BEFORE INSERT ON dedup_records FOR EACH ROW SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = '` + text + `'`)
+	if _, err := store.Create(s.Context(), "k", value, time.Hour); !strings.Contains(fmt.Sprint(err), text) {
+		s.Errorf("Create = %q", err)
+	}
+}
+
+// A server has room for only so many statements, which the store shares with the application.
+func statementsArePreparedOnce(s *site) {
+	needsMariaDB(s.T, "shortcuts that are prepared")
+	const prepareCommand = 0x16 // it follows a packet's header of four bytes
+	var prepared atomic.Int32
+	proxy := testserver.NewProxy(s.T, s.addr)
+	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
+		if len(request) > 4 && request[4] == prepareCommand && bytes.Contains(request, []byte("dedup_records")) {
+			prepared.Add(1)
+		}
+		return request
+	})
+	ctx, store := s.Context(), storetest.OpenStore(s.T, s.via(proxy.Addr).url()+"&pool_max_conns=1")
+	for i := range 10 {
+		for key, ttl := range map[string]time.Duration{fmt.Sprint(i): time.Hour + time.Duration(i), fmt.Sprint("list/", i): backend.Forever} {
+			must(s.T, errOf(store.Create(ctx, key, anyBytes, ttl)))
+			must(s.T, errOf(store.Swap(ctx, key, anyBytes, value, ttl)))
+			must(s.T, errOf(store.Delete(ctx, key, value)))
+		}
+	}
+	if got := prepared.Load(); got != 5 {
+		s.Errorf("one connection has prepared %d statements, want 5", got)
+	}
 }
 
 // The store's user is privileged, so the server would let it write.
@@ -206,26 +274,66 @@ func TestShortcutsWriteNothingOnAReadOnlyServer(t *testing.T) {
 	}
 }
 
-func TestShortcutsWaitForTheReplica(t *testing.T) {
+// The server commits a write whose wait is killed. So the retry finds its own value, which the replica lacks.
+func TestShortcutsAndTheirRetriesWaitForTheReplica(t *testing.T) {
 	t.Parallel()
 	s := startSite(t, slices.Concat(testserver.SemiSync, []string{"rpl-semi-sync-master-enabled=OFF"})...)
+	must(t, s.open().Close()) // which creates the tables
 	for name, ops := range shortcutCalls {
-		store := s.open()
 		s.plantOldRecord()
-		s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = ON`) // and there is no replica
-		outcome := make(chan error, 1)
-		go func() { outcome <- batchtest.To(store)(t.Context(), ops...)[0].Err }()
 		// The tag is how the store would find the statement if it gave up on it.
-		s.await(name+" to wait", `SELECT COUNT(*) = 1 FROM information_schema.processlist
-			WHERE (info LIKE '/* dedup % */ INSERT%' OR info LIKE '/* dedup % */ UPDATE%') AND `+waitsForReplica)
-		testserver.Eventually(t, "the call to end", func() error {
-			s.killWaitingCommits()
-			return batchtest.Want(len(outcome) > 0)
-		})
-		if err := <-outcome; err == nil {
-			t.Errorf("%s got an answer that the replica lacks", name)
-		}
-		must(t, store.Close())
-		s.stopWaiting()
+		s.wantToWaitUntilKilled(name, ops, `(info LIKE '/* dedup % */ INSERT%' OR info LIKE '/* dedup % */ UPDATE%')`)
+		reader := s.open()
+		s.wantRecord(reader, ops[0].Key, string(ops[0].Value))
+		must(t, reader.Close())
+		s.wantToWaitUntilKilled("the retry of "+name, ops, `info LIKE '/* dedup % */ COMMIT%'`)
 	}
+}
+
+// wantToWaitUntilKilled sends ops while there is no replica. isStatement is the condition for the statement that must wait.
+func (s *site) wantToWaitUntilKilled(name string, ops []dispatch.Op, isStatement string) {
+	s.Helper()
+	store := s.open()
+	s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = ON`)
+	outcome := make(chan error, 1)
+	go func() { outcome <- batchtest.To(store)(s.Context(), ops...)[0].Err }()
+	testserver.Eventually(s.T, name+" to wait", func() error {
+		return batchtest.Want(len(outcome) > 0 || s.sessions(isStatement+` AND `+waitsForReplica) > 0)
+	})
+	testserver.Eventually(s.T, "the call to end", func() error {
+		s.killWaitingCommits()
+		return batchtest.Want(len(outcome) > 0)
+	})
+	if err := <-outcome; err == nil {
+		s.Errorf("%s got an answer that the replica lacks", name)
+	}
+	must(s.T, store.Close())
+	s.stopWaiting()
+}
+
+// A failover begins like this. MySQL ends the wait, and reports the commit as a success.
+func TestAShutdownGivesAWaitingCallNoAnswer(t *testing.T) {
+	t.Parallel()
+	s := startSite(t, slices.Concat(testserver.SemiSync, []string{"rpl-semi-sync-master-enabled=OFF"})...)
+	var calls []func()
+	var running sync.WaitGroup
+	for name, ops := range map[string][]dispatch.Op{
+		"Create": shortcutCalls["Create"], "Creates": shortcutCalls["Creates"], "Swap": shortcutCalls["Swap"], "Get": {batchtest.Op(dispatch.Get, "other")},
+	} {
+		send := batchtest.To(s.open())
+		calls = append(calls, func() {
+			if send(t.Context(), ops...)[0].Err == nil {
+				t.Errorf("%s got an answer that the replica lacks", name)
+			}
+		})
+	}
+	s.plantOldRecord()
+	s.exec(`SET GLOBAL rpl_semi_sync_master_enabled = ON`) // and there is no replica
+	for _, call := range calls {
+		running.Go(call)
+	}
+	s.await("the calls to wait", fmt.Sprint(`SELECT COUNT(*) >= `, len(calls), ` FROM information_schema.processlist WHERE `, isCommitting))
+	s.await("a commit to wait", `SELECT COUNT(*) > 0 FROM information_schema.processlist WHERE `+waitsForReplica)
+	_, _ = s.admin.Exec(`SHUTDOWN`) // the server may be gone before it answers
+	running.Wait()
 }
