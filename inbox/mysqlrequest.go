@@ -13,8 +13,8 @@ type mysqlRequest struct {
 	statements []string
 }
 
-// firstRequest is for a transaction from begin, and has the statements that must precede its work.
-// A caller's transaction may come from another pool, so nothing that is known of the inbox's own holds for it.
+// firstRequest has the statements that must precede the work in a transaction from begin.
+// A caller's transaction gets no such request. It may come from another pool, which takes only one statement at a time.
 func (m *mysql) firstRequest(ctx context.Context, tx *sql.Tx) (mysqlRequest, error) {
 	joins, err := m.canJoinStatements(ctx, tx)
 	return mysqlRequest{tx: tx, joins: joins, statements: []string{changeSession(ctx), setSavepoint}}, err

@@ -33,7 +33,8 @@ func changeSession(ctx context.Context) string {
 		innodb_lock_wait_timeout = CAST(LEAST(@@innodb_lock_wait_timeout, %d) AS UNSIGNED)`, seconds)
 }
 
-// restoreSession undoes changeSession. If that has not run, the server refuses the NULL, and the connection is dropped.
+// restoreSession undoes changeSession, and needs the same ctx. If changeSession has not run,
+// the server refuses to set autocommit to NULL, and the connection is dropped.
 func restoreSession(ctx context.Context) string {
 	const restoreAutocommit = `SET autocommit = @dedup_autocommit, @dedup_autocommit = NULL`
 	if _, has := ctx.Deadline(); !has {

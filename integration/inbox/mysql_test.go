@@ -121,26 +121,28 @@ func TestMySQL(t *testing.T) {
 		}
 	}
 	for name, test := range map[string]func(mysqlShop, *testing.T){
-		"a lost reply to the commit":      mysqlShop.lostCommit,
-		"a caller that hangs up":          mysqlShop.hangUp,
-		"duplicates that give up":         mysqlShop.duplicatesGiveUp,
-		"work that commits":               mysqlShop.workCommits,
-		"a claim after a read":            mysqlShop.claimAfterARead,
-		"a table that refuses marks":      mysqlShop.refusingTable,
-		"few rights, and then readonly":   mysqlShop.fewRights,
-		"inbox.SQL by mistake":            mysqlShop.wrongConstructor,
-		"the hypergraph optimizer is off": mysqlShop.hypergraphIsOff,
-		"GORM and sqlx":                   mysqlShop.otherLibraries,
+		"a lost reply to the commit":        mysqlShop.lostCommit,
+		"a caller that hangs up":            mysqlShop.hangUp,
+		"duplicates that give up":           mysqlShop.duplicatesGiveUp,
+		"work that commits":                 mysqlShop.workCommits,
+		"work that misuses its transaction": mysqlShop.workMisusesItsTransaction,
+		"a claim after a read":              mysqlShop.claimAfterARead,
+		"a table that refuses marks":        mysqlShop.refusingTable,
+		"few rights, and then readonly":     mysqlShop.fewRights,
+		"inbox.SQL by mistake":              mysqlShop.wrongConstructor,
+		"the hypergraph optimizer is off":   mysqlShop.hypergraphIsOff,
+		"GORM and sqlx":                     mysqlShop.otherLibraries,
 	} {
 		t.Run(name, func(t *testing.T) { test(newMySQLShop(t, addr, ""), t) })
 	}
 	for name, test := range map[string]func(mysqlShop, *testing.T){
-		"round trips":                mysqlShop.roundTrips,
-		"a claim from another pool":  mysqlShop.claimFromAnotherPool,
-		"a caller that hangs up":     mysqlShop.hangUp,
-		"duplicates that give up":    mysqlShop.duplicatesGiveUp,
-		"work that commits":          mysqlShop.workCommits,
-		"a table that refuses marks": mysqlShop.refusingTable,
+		"round trips":                       mysqlShop.roundTrips,
+		"a claim from another pool":         mysqlShop.claimFromAnotherPool,
+		"a caller that hangs up":            mysqlShop.hangUp,
+		"duplicates that give up":           mysqlShop.duplicatesGiveUp,
+		"work that commits":                 mysqlShop.workCommits,
+		"work that misuses its transaction": mysqlShop.workMisusesItsTransaction,
+		"a table that refuses marks":        mysqlShop.refusingTable,
 	} {
 		t.Run(name+" with multiStatements", func(t *testing.T) { test(newMySQLShop(t, addr, "multiStatements=true"), t) })
 	}
@@ -412,6 +414,26 @@ func (s mysqlShop) workCommits(t *testing.T) {
 		dedup.ErrUnknownOutcome, "has committed the transaction")
 	must(t, errOf(s.Once(t.Context(), "l", work)))
 	s.wantOrders(t, 4)
+}
+
+// However the work ends, its order and its mark must stay together, and the pool must get no changed session.
+func (s mysqlShop) workMisusesItsTransaction(t *testing.T) {
+	for key, misuse := range map[string]func(*sql.Tx) error{
+		"commits":    (*sql.Tx).Commit,
+		"rolls back": (*sql.Tx).Rollback,
+		"leaves rows open": func(tx *sql.Tx) error {
+			return errOf(tx.Query(`SELECT item FROM orders`))
+		},
+	} {
+		_, err := s.Once(t.Context(), key, func(ctx context.Context) error { return errors.Join(s.order(ctx), misuse(s.Tx(ctx))) })
+		wantError(t, err, dedup.ErrUnknownOutcome, "")
+		var autocommit bool
+		if must(t, s.db.QueryRow(`SELECT @@autocommit`).Scan(&autocommit)); !autocommit {
+			t.Errorf("after work that %s, a connection was left without autocommit", key)
+		}
+		must(t, errOf(s.Once(t.Context(), key, s.order)))
+		s.wantOrders(t, 1)
+	}
 }
 
 // The mark is newer than the transaction's snapshot.
