@@ -447,6 +447,12 @@ func (s mysqlShop) claimAfterARead(t *testing.T) {
 }
 
 func (s mysqlShop) refusingTable(t *testing.T) {
+	// IGNORE cuts the id to fit, so only the count of the INSERT shows that the mark is new.
+	s.run(t, `ALTER TABLE dedup_inbox MODIFY claim_id BINARY(8) NOT NULL`)
+	if ran, err := s.Once(t.Context(), "cut", s.order); ran || !errors.Is(err, dedup.ErrUnavailable) {
+		t.Errorf("with a narrower claim_id, Once = %v, %v", ran, err)
+	}
+	s.run(t, `ALTER TABLE dedup_inbox MODIFY claim_id BINARY(16) NOT NULL`)
 	s.run(t, `ALTER TABLE dedup_inbox DROP PRIMARY KEY, ADD PRIMARY KEY (key_hash, claim_id)`)
 	must(t, errOf(s.Once(t.Context(), "repeated", s.order)))
 	if ran, err := s.Once(t.Context(), "repeated", s.order); ran || !errors.Is(err, dedup.ErrUnavailable) {
