@@ -112,7 +112,7 @@ func (l *taskLoad) work(ctx context.Context, p taskPlan) (string, error) {
 
 func (l *taskLoad) step(ctx context.Context, p taskPlan, name string) error {
 	call := l.now()
-	result, err := dedup.Step(ctx, name, func(_ context.Context, info dedup.StepInfo) (int64, error) {
+	result, err := dedup.Step(ctx, name, func(_ context.Context, info dedup.StepInfo) (stepValue, error) {
 		run := stepRun{step: name, key: info.Key, id: l.ids.Add(1), call: call, isInterrupted: info.Interrupted}
 		fails := l.takeFailure(p)
 		run.hasEffect = !fails || run.id%2 == 0
@@ -120,15 +120,15 @@ func (l *taskLoad) step(ctx context.Context, p taskPlan, name string) error {
 		time.Sleep(rand.N(5 * time.Millisecond))
 		switch {
 		case !run.hasEffect:
-			return 0, dedup.NoEffect(errPlanned)
+			return stepValue{}, dedup.NoEffect(errPlanned)
 		case fails:
-			return 0, errPlanned
+			return stepValue{}, errPlanned
 		default:
-			return run.id, nil
+			return stepValueOf(run.id), nil
 		}
 	})
 	if err == nil {
-		l.note(p.Number, func(h *taskHistory) { h.results = append(h.results, stepResult{name, result, l.now()}) })
+		l.note(p.Number, func(h *taskHistory) { h.results = append(h.results, stepResult{name, result.checkedID(l.t), l.now()}) })
 	}
 	return err
 }

@@ -224,21 +224,21 @@ func (w worker) do(key string, p plan) bool {
 // step keeps a history for each step of a key, and reports whether this one has a result.
 func (w worker) step(ctx context.Context, key, name string, id int64, fails bool) bool {
 	call, e, ran := w.now(), event{key: key + "/" + name, id: id}, false
-	result, err := dedup.Step(ctx, name, func(_ context.Context, info dedup.StepInfo) (int64, error) {
+	result, err := dedup.Step(ctx, name, func(_ context.Context, info dedup.StepInfo) (stepValue, error) {
 		if e.what = won; info.Interrupted {
 			e.what = resumed
 		}
 		ran = w.answer(e, call)
 		if call = w.now(); fails {
-			return 0, errPlanned
+			return stepValue{}, errPlanned
 		}
-		return id, nil
+		return stepValueOf(id), nil
 	})
 	switch {
 	case err == nil && ran:
 		e.what = recorded
 	case err == nil:
-		e.what, e.id = replayed, result
+		e.what, e.id = replayed, result.checkedID(w.t)
 	case errors.Is(err, errPlanned):
 		return false
 	case errors.Is(err, dedup.ErrLeaseLost):
