@@ -13,7 +13,9 @@ import (
 // This file sends the operations that have a [storekit.Patch]. Their script reads the head and the end of the value, and
 // overwrites those. Redis cannot shorten a string, so for a value that shrinks the script puts the whole together and sets it.
 //
-// It does the same if the user may not run GETRANGE, SETRANGE or PEXPIRE. That costs the server a copy of the value, and the client nothing.
+// It does the same when a task is closed. Redis doubles the room of a string that grows, and would keep that for the whole retention.
+//
+// And it does so if the user may not run GETRANGE, SETRANGE or PEXPIRE. That costs the server a copy of the value, and the client nothing.
 
 // patchFrom is the size from which a patch costs less than a Swap, whose script is shorter and can be shared.
 const patchFrom = 2 << 10
@@ -41,9 +43,9 @@ end
 local tail = table.concat(parts) .. rest:sub(at)
 local function may(...) return type(redis.pcall(...)) == 'number' end
 `
-	// writeTail needs the variable hasTTL, which says that the key has the TTL that it should. A script that fails is not rolled
-	// back, so the first SETRANGE is the only one that may be refused. For the variable full, see prelude.
-	writeTail = `if hasTTL and #tail >= #rest and may('SETRANGE', key, from, tail) then
+	// writeTail needs the variable inPlace, which says that the key may be edited, and already has the TTL that it should. A script that
+	// fails is not rolled back, so the first SETRANGE is the only one that may be refused. For the variable full, see prelude.
+	writeTail = `if inPlace and #tail >= #rest and may('SETRANGE', key, from, tail) then
 call('SETRANGE', key, 0, head)
 return 1
 end
@@ -54,7 +56,7 @@ return 1`
 
 	// Without an index, an empty TTL is that of an open task, whose key has none already (see mayChangeList).
 	patchWithoutIndex = compareHead + `if head == '' then call('DEL', key) return false end
-` + makeEdits + `local hasTTL = ttl == '' or may('PEXPIRE', key, ttl)
+` + makeEdits + `local inPlace = ttl == '' or may('PEXPIRE', key, ttl)
 ` + writeTail
 
 	patchScript      = header + "local call, current, full = redis.call\n" + patchWithoutIndex
@@ -65,7 +67,7 @@ return 1`
 expire(KEYS[1], index)
 ` + compareHead + `local kind = head == '' and 'd'
 ` + updateIndexAndSet + makeEdits + `if isIndexed then ttl = '' end
-local hasTTL = ttl == '' and may('PERSIST', key) or ttl ~= '' and may('PEXPIRE', key, ttl)
+local inPlace = not set and (ttl == '' and may('PERSIST', key) or ttl ~= '' and may('PEXPIRE', key, ttl))
 ` + writeTail
 )
 

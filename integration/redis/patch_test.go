@@ -204,3 +204,24 @@ func TestWithoutItsReplicaAPatchedTaskBeginsNoStep(t *testing.T) {
 		t.Errorf("%d steps ran, and the replica knew of one", steps.runs)
 	}
 }
+
+// Redis doubles the room of a string that grows in place, and a closed task stays for the whole retention.
+func TestAClosedTaskTakesNoMoreMemoryThanItsValue(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, testserver.Options{})
+	g := storetest.Open(t, "redis://"+server.Addr)
+	storetest.Must(t, withSteps["Task"](t, g, "k", func(context.Context) error { return nil })())
+	var checked int
+	for _, key := range server.Do("keys", "*").([]any) {
+		if server.Do("type", key) != "string" || server.Do("strlen", key).(int64) < taskInput {
+			continue
+		}
+		checked++
+		if used := server.Do("memory", "usage", key).(int64); used > taskInput*3/2 {
+			t.Errorf("a task with an input of %d bytes takes %d", taskInput, used)
+		}
+	}
+	if checked != 1 {
+		t.Errorf("the server has %d large values", checked)
+	}
+}
