@@ -49,12 +49,12 @@ func (s *script) startPatched(body ...[]byte) *patchScript {
 
 // send makes a Swap with a patch, or a Delete if to is nil.
 func (s *patchScript) send(when string, from, to patch.Pieces, want []byte) {
-	op := dispatch.Op{Kind: dispatch.Delete, Key: s.key, Old: from.Head(), Patch: patch.Between(from, to)}
-	if to != nil {
-		op.Kind, op.Value, op.TTL = dispatch.Swap, to.Head(), s.ttl
-	}
 	s.expect("a patch "+when, want, func(c backend.Store) ([]byte, error) {
 		queue, _ := dispatch.QueueOf(c)
+		op := queue.Patch(s.key, from, to)
+		if to != nil {
+			op.TTL = s.ttl
+		}
 		now := time.Now()
 		deadline := now.Add(time.Minute)
 		reply := queue.Do(s.ctx, op, dispatch.Terms{Priority: dispatch.Begun, Asked: now, Due: deadline, Deadline: deadline, TryTimeout: time.Minute})

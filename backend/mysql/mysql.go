@@ -81,7 +81,7 @@ func (s *Store) start(db *sql.DB) {
 	s.slots = sqlstore.NewSlots(conns, s.runningTags)
 	s.kit = storekit.New(storekit.Config{
 		Name: "mysql", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(s.slots.Size(), maxBatches),
-		HonorsDeadline: true, PatchFrom: sqlstore.PatchFrom, Close: s.shutDown, Outer: s,
+		HonorsDeadline: true, PatchFrom: sqlstore.PatchFrom, PatchRewrites: true, Close: s.shutDown, Outer: s,
 	})
 	s.lister = sqlstore.NewLister(s.Name(), s.queryPage)
 	s.endPurge = sqlstore.StartPurger(s.purge)

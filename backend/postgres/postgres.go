@@ -75,7 +75,7 @@ func (s *Store) start(pool *pgxpool.Pool) {
 	s.keepsAbandoned = s.cutConns != nil && size > s.slots.Size()
 	s.kit = storekit.New(storekit.Config{
 		Name: "postgres", Send: s.send, MaxBatch: maxBatch, MaxInFlight: min(s.slots.Size(), maxBatches),
-		HonorsDeadline: true, PatchFrom: sqlstore.PatchFrom, Close: s.shutDown, Outer: s,
+		HonorsDeadline: true, PatchFrom: sqlstore.PatchFrom, PatchRewrites: true, Close: s.shutDown, Outer: s,
 	})
 	s.lister = sqlstore.NewLister(s.Name(), s.queryPage)
 	s.endPurge = sqlstore.StartPurger(s.purge)

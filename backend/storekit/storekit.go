@@ -101,6 +101,10 @@ type Config struct {
 	// in bytes that pays. Without it, each write of a step sends all earlier steps twice.
 	PatchFrom int
 
+	// PatchRewrites says that the server writes the whole value for a patch, as a database does with a row. The kit then
+	// paces a patch by the size of that value. Otherwise hundreds of them could share a batch, and all would time out.
+	PatchRewrites bool
+
 	// Shard, if set, names the server that holds a key. Each server gets a queue and batches
 	// of its own, so that a slow one holds up no other. Shard must return when ctx ends.
 	Shard func(ctx context.Context, key string) (string, error)
@@ -141,6 +145,7 @@ func New(config Config) *Store {
 		BatchCost:      config.BatchCost,
 		HonorsDeadline: config.HonorsDeadline,
 		PatchFrom:      config.PatchFrom,
+		PatchRewrites:  config.PatchRewrites,
 		Shard:          config.Shard,
 	}
 	if config.InProcess {

@@ -7,6 +7,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/dedup/dedup/internal/patch"
 )
 
 func write(key string, size int) Op { return Op{Kind: Swap, Key: key, Value: make([]byte, size)} }
@@ -61,6 +63,27 @@ func TestASilentBulkWriteHoldsUpOthersOnlyForAWhile(t *testing.T) {
 		time.Sleep(2 * stallAfter)
 		w.wantSent("silent | next")
 	})
+}
+
+func TestAPatchIsPacedByItsWholeValueOnlyIfTheServerRewritesThat(t *testing.T) {
+	body := make([]byte, minBulkBudget)
+	from, to := patch.Pieces{[]byte("old"), body}, patch.Pieces{[]byte("new"), body}
+	for rewrites, want := range map[bool]string{true: "a", false: "a | b"} {
+		withHeldStore(t, func(w *heldStore) {
+			w.config.PatchRewrites = rewrites
+			w.start(w.Context(), w.Patch("a", from, to), dueIn(0))
+			w.start(w.Context(), w.Patch("b", from, to), dueIn(0))
+			time.Sleep(bulkStallAfter - time.Millisecond)
+			w.wantSent(want)
+		})
+	}
+}
+
+func TestAPatchCountsTheBytesThatItInserts(t *testing.T) {
+	op := new(Queue).Patch("k", patch.Pieces{[]byte("old")}, patch.Pieces{[]byte("new"), make([]byte, bulkSize)})
+	if !op.IsBulk() {
+		t.Errorf("the patch counts as %d bytes", op.size())
+	}
 }
 
 func TestOnlyRenewalsPassALongQueueOfBulkWrites(t *testing.T) {

@@ -29,6 +29,8 @@ type Op struct {
 	// LatestOld, if set, replaces the Old of a bulk write just before the write is sent, since a renewal
 	// may have changed the record while the write was queued. It is called under the shard's lock.
 	LatestOld func() []byte
+	// rewritten is how many bytes the server writes again for a patch, although they are not sent.
+	rewritten int
 
 	Current []byte
 	Fence   uint64
@@ -43,14 +45,26 @@ func Replace(key string, old, value []byte, ttl time.Duration) Op {
 	return Op{Kind: Swap, Key: key, Old: old, Value: value, TTL: ttl}
 }
 
-// WantsPatch reports whether a write over a value of that size should have a Patch. No other write may have one.
+// WantsPatch reports whether a write over a value of that size should be made by [Queue.Patch]. No other write may be.
 func (q *Queue) WantsPatch(oldSize int) bool {
 	return q.config.PatchFrom > 0 && oldSize >= q.config.PatchFrom
 }
 
-// size returns how many bytes of values op sends.
+// Patch returns the Swap from one value to another, which still needs its TTL, or the Delete if to is nil.
+func (q *Queue) Patch(key string, from, to patch.Pieces) Op {
+	op := Op{Kind: Delete, Key: key, Old: from.Head(), Patch: patch.Between(from, to)}
+	if to != nil {
+		op.Kind, op.Value = Swap, to.Head()
+	}
+	if q.config.PatchRewrites {
+		op.rewritten = from.Size()
+	}
+	return op
+}
+
+// size returns how many bytes of values op sends, or makes the server write again.
 func (op *Op) size() int {
-	size := len(op.Old) + len(op.Value)
+	size := len(op.Old) + len(op.Value) + op.rewritten
 	if op.Patch != nil {
 		for _, edit := range op.Patch.Edits {
 			size += len(edit.Insert)

@@ -19,6 +19,7 @@ type Config struct {
 	BatchCost      time.Duration
 	HonorsDeadline bool
 	PatchFrom      int
+	PatchRewrites  bool
 	Shard          func(ctx context.Context, key string) (string, error)
 
 	// Apply is for a store that never waits. If it is set, nothing is queued: Apply answers each call on its caller's goroutine.

@@ -39,26 +39,22 @@ type storedCopy struct {
 	standing version // what was last seen there
 }
 
-// swapTo returns the write that puts next in the place of what stands. If it succeeds, its answer is its Value.
+// swapTo returns the write that puts next in the place of what stands (invariant 1). If it succeeds, its answer is its Value.
 func (c *storedCopy) swapTo(next *version, ttl time.Duration) dispatch.Op {
-	op := c.naming(dispatch.Swap, next.pieces)
-	op.TTL = ttl
-	if op.Patch != nil {
-		op.Value = next.pieces.Head()
-	} else {
-		op.Value = next.whole()
+	if !c.wantsPatch() {
+		return dispatch.Replace(c.key, c.standing.whole(), next.whole(), ttl)
 	}
+	op := c.store.Patch(c.key, c.standing.pieces, next.pieces)
+	op.TTL = ttl
 	return op
 }
 
 // deletion returns the write that deletes what stands.
-func (c *storedCopy) deletion() dispatch.Op { return c.naming(dispatch.Delete, nil) }
-
-// naming returns an operation that names what stands as its old value (invariant 1).
-func (c *storedCopy) naming(kind dispatch.Kind, next patch.Pieces) dispatch.Op {
-	old := c.standing.pieces
-	if c.store.WantsPatch(old.Size()) {
-		return dispatch.Op{Kind: kind, Key: c.key, Old: old.Head(), Patch: patch.Between(old, next)}
+func (c *storedCopy) deletion() dispatch.Op {
+	if !c.wantsPatch() {
+		return dispatch.Op{Kind: dispatch.Delete, Key: c.key, Old: c.standing.whole()}
 	}
-	return dispatch.Op{Kind: kind, Key: c.key, Old: c.standing.whole()}
+	return c.store.Patch(c.key, c.standing.pieces, nil)
 }
+
+func (c *storedCopy) wantsPatch() bool { return c.store.WantsPatch(c.standing.pieces.Size()) }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/internal/dispatch"
+	"github.com/dedup/dedup/internal/patch"
 	"github.com/dedup/dedup/internal/pause"
 )
 
@@ -43,6 +44,11 @@ func (c *Client) addStore(store backend.Store) *Store {
 
 // WantsPatch is [dispatch.Queue.WantsPatch].
 func (s *Store) WantsPatch(oldSize int) bool { return s.queue.WantsPatch(oldSize) }
+
+// Patch is [dispatch.Queue.Patch].
+func (s *Store) Patch(key string, from, to patch.Pieces) dispatch.Op {
+	return s.queue.Patch(key, from, to)
+}
 
 // Get reads a key.
 func (s *Store) Get(ctx context.Context, key string) (current []byte, err error) {
