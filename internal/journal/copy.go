@@ -12,8 +12,8 @@ import (
 
 // A version is one value of the record.
 type version struct {
-	pieces patch.Pieces
-	joined []byte // nil until a store needs it
+	pieces patch.Pieces // nil if no patch can name the value
+	joined []byte       // nil until a store needs it
 }
 
 // versionOf returns the version for a stored value. It is cut like the given pieces if they make it up, and otherwise only after the head.
@@ -22,6 +22,9 @@ func versionOf(value []byte, like patch.Pieces) version {
 		return version{like, value}
 	}
 	headSize := len(like.Head())
+	if len(value) < headSize {
+		return version{joined: value} // This is the attempt's late Create, whose fingerprint lacks the host of the one that it took over.
+	}
 	return version{patch.Pieces{value[:headSize], value[headSize:]}, value}
 }
 

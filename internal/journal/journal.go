@@ -217,7 +217,8 @@ func (j *Journal) remove(ctx context.Context, c *storedCopy) (gone bool, err err
 		if err != nil || !j.frame.Owns(current) {
 			return err == nil && current == nil, err
 		}
-		c.standing = versionOf(current, c.standing.pieces)
+		pieces, _ := j.snapshot()
+		c.standing = versionOf(current, pieces)
 	}
 }
 

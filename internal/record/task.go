@@ -63,8 +63,8 @@ func (r Task) Encode() []byte {
 	return appendSteps(b, r.Steps)
 }
 
-// Head returns the start of the stored value: all fields of a fixed size. No two values of a key have the
-// same head. The nonce and the count of writes would not do, since a move sets HasTwin and changes neither.
+// Head returns the start of the stored value: all fields of a fixed size. No two values of an open task have
+// the same head. The nonce and the count of writes would not do, since a move sets HasTwin and changes neither.
 func (r Task) Head() []byte { return r.appendHead(header(tagTask, taskHeadSize)) }
 
 // Body returns what lies between the head and the steps, in two parts. An attempt changes only the second.
