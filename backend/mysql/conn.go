@@ -79,7 +79,8 @@ func (c *ownConn) setUp(ctx context.Context) error {
 // execText runs a statement that commits by itself, and returns the count of its rows.
 //
 // When MySQL shuts down, it ends each wait for a semi-synchronous replica, and reports the commit as a success.
-// But it runs no further statement of that session. So the answer counts only if the DO has run too.
+// It also ends the session, so the answer counts only if the DO has run too. That leaves a brief
+// gap, since the server releases all waits with the first session that it ends.
 func (c *ownConn) execText(ctx context.Context, text string) (rows int64, err error) {
 	outcome, err := c.ExecContext(ctx, c.tag+" "+text+";DO 0", nil)
 	if err != nil {
