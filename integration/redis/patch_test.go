@@ -225,3 +225,25 @@ func TestAClosedTaskTakesNoMoreMemoryThanItsValue(t *testing.T) {
 		t.Errorf("the server has %d large values", checked)
 	}
 }
+
+func TestAPatchKeepsItsJournalsExpiryInTheIndex(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t, evicting())
+	g := storetest.Open(t, "redis://"+server.Addr)
+	steps := new(largeSteps)
+	err := withSteps["Resumable"](t, g, "k", func(ctx context.Context) error {
+		storetest.Must(t, steps.step(ctx, 0, nil))
+		awaitProtection(t, server)
+		journal := server.Do("keys", "dedup:j:*").([]any)[0]
+		server.Do("pexpire", journal, 3_600_000) // as if it were written before the server began to evict
+		storetest.Must(t, steps.step(ctx, 1, nil))
+		if ttl := server.Do("pttl", journal); ttl != int64(-1) {
+			t.Errorf("the journal has a TTL of %v ms, so the server may evict it", ttl)
+		}
+		server.Do("zadd", "dedup:expiries{3560}", 1, journal)
+		return steps.step(ctx, 2, nil)
+	})()
+	if !errors.Is(err, dedup.ErrUnavailable) || steps.runs != 2 {
+		t.Errorf("with a journal that has expired, the call gave %v after %d steps", err, steps.runs)
+	}
+}

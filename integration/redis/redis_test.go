@@ -68,7 +68,7 @@ func TestConformance(t *testing.T) {
 			return "redis+sentinel://:p%40ss%2Fword@" + testserver.StartRedisSentinel(t, password).Hosts() + "/main/3?sentinel_password=p%40ss%2Fword"
 		},
 		"standalone that evicts, with ACL user": func(t *testing.T) string {
-			return "redis://app:app-secret@" + testserver.StartRedis(t, evicting(aclUser+aclForEviction+aclForTasks)).Addr
+			return "redis://app:app-secret@" + testserver.StartRedis(t, evicting(aclUser+aclForEviction+aclForTasks+aclForPatches)).Addr
 		},
 		"cluster that evicts, with replicas and ACL user": func(t *testing.T) string {
 			return "redis+cluster://app:app-secret@" + testserver.StartRedisCluster(t, true, evicting(aclUser+aclForEviction+aclForTasks)).Hosts()
