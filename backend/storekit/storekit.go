@@ -102,7 +102,7 @@ type Config struct {
 	PatchFrom int
 
 	// PatchRewrites says that the server writes the whole value for a patch, as a database does with a row. The kit then
-	// paces a patch by the size of that value. Otherwise hundreds of them could share a batch, and all would time out.
+	// paces the patch of a large value by that size. Otherwise hundreds of them could share a batch, and all would time out.
 	PatchRewrites bool
 
 	// Shard, if set, names the server that holds a key. Each server gets a queue and batches

@@ -20,7 +20,7 @@
 //	bulk.waiting   Begun calls of 1 KiB or more            age and size  bytes to send (bulk.go)
 //
 // The calls in the first two are "small calls", and share batches. Only the queues of New calls have
-// admission control (admission.go). A patch counts with the bytes that it sends, and with its whole value if the server writes that again.
+// admission control (admission.go). A patch counts with the bytes that it sends, and with its whole value if that is large and the server writes it again.
 //
 // There is no scheduling goroutine. When a call arrives, a batch returns or the shard's timer fires,
 // the goroutine that notices asks for the next batch (schedule.go), and a goroutine sends it (batch.go).

@@ -56,7 +56,8 @@ func (q *Queue) Patch(key string, from, to patch.Pieces) Op {
 	if to != nil {
 		op.Kind, op.Value = Swap, to.Head()
 	}
-	if q.config.PatchRewrites {
+	// A full batch of smaller values is written promptly, and they gain much by sharing its commit.
+	if q.config.PatchRewrites && from.Size() >= largeValue {
 		op.rewritten = from.Size()
 	}
 	return op
