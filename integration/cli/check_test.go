@@ -19,7 +19,7 @@ func TestCheckPassesAndReportsRisks(t *testing.T) {
 	p := cmdtest.Start(t, "redis://"+server.Addr+"?allow_eviction=true&namespace=shop&lock_ttl=1s&token_ttl=1m&retention=1h&lease=9s&max_run=1h&timeout=9s", "check")
 	code, out := p.Finish()
 	if code != 0 || !strings.Contains(out, `risk: Redis has maxmemory-policy "allkeys-lru"`) || !strings.HasSuffix(out, "redis: 38 passed, 0 failed\n") ||
-		strings.Count(p.Log.String(), "ok ") != 34 {
+		strings.Count(p.Log.String(), "ok ") != 38 {
 		t.Errorf("%d, %s, %s", code, out, &p.Log)
 	}
 	for _, key := range server.Do("keys", "*").([]any) {
