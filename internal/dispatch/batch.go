@@ -24,7 +24,10 @@ type batch struct {
 	kind  batchKind
 	calls []*call
 	begun int // how many of the calls are Begun
-	bytes int // of the values that the calls send
+	bytes int // of the values that the calls send, or make the server write again
+
+	rewritten       int   // how many of the bytes are not sent
+	rewrittenBefore int64 // like deliveredBefore, for those bytes
 
 	answerBytes     int   // of the answers that a large batch expects
 	deliveredBefore int64 // the bytes that batches of this kind had delivered when this one started; 0 for a small batch
@@ -44,6 +47,8 @@ type batch struct {
 		ops   [1]*Op
 	}
 }
+
+func (b *batch) sentBytes() int { return b.bytes - b.rewritten }
 
 // elapsed returns the time since the batch started. It is never 0, since it is used as a divisor, and 0 means "not measured".
 func (b *batch) elapsed(now time.Time) time.Duration { return max(now.Sub(b.started), 1) }
@@ -117,7 +122,8 @@ func (s *shard) release(b *batch) {
 	case largeBatch:
 		s.large.bytesInFlight -= b.answerBytes
 	case bulkBatch:
-		s.bulk.bytesInFlight -= b.bytes
+		s.bulk.link.inFlight -= b.sentBytes()
+		s.bulk.server.inFlight -= b.rewritten
 	}
 }
 

@@ -48,14 +48,35 @@ func (op *Op) hasWritten() bool {
 type bulkWrites struct {
 	waiting dueHeap
 
-	batches       int   // in flight
-	bytesInFlight int   // without those of stalled batches
-	delivered     int64 // bytes so far
-	budget        int   // what the link carries in a write's round trips plus queueingAllowed
+	batches int // in flight
+	// The link carries the bytes that are sent, and the server writes a patch's value again. Each has a budget
+	// of its own, or quick answers to patches would let a burst of large results into a narrow link.
+	link, server bulkBudget
 
 	fastest    time.Duration // of the batches that were answered
 	lastAnswer time.Time
 	lastReturn time.Time // of a bulk batch, with or without an answer
+}
+
+// A bulkBudget limits the bytes in flight to what is delivered in a write's round trips plus queueingAllowed.
+type bulkBudget struct {
+	limit     int
+	inFlight  int   // without the bytes of stalled batches
+	delivered int64 // bytes so far
+}
+
+func (b *bulkBudget) room() int { return b.limit - b.inFlight }
+
+// learn takes a batch that has delivered so many bytes, and the value that b.delivered had at its start.
+func (b *bulkBudget) learn(bytes int, deliveredBefore int64, took, roundTrips time.Duration) {
+	b.delivered += int64(bytes)
+	prompt := promptBytes(b.delivered-deliveredBefore, took, roundTrips)
+	b.limit = min(max(prompt, minBulkBudget), maxBulkBudget)
+}
+
+// hasRoomBeyond reports whether both budgets have room left, once they have taken b.
+func (w *bulkWrites) hasRoomBeyond(b *batch) bool {
+	return b.sentBytes() < w.link.room() && b.rewritten < w.server.room()
 }
 
 // push queues a call by its age and size. It replaces the call's Due, the end of its lease,
@@ -115,10 +136,9 @@ func (s *shard) nextBulkBatch() *batch {
 	}
 	now := time.Now()
 	if now.Sub(bulk.lastAnswer) >= budgetLife {
-		bulk.budget = minBulkBudget
+		bulk.link.limit, bulk.server.limit = minBulkBudget, minBulkBudget
 	}
-	room := bulk.budget - bulk.bytesInFlight
-	if room <= 0 {
+	if bulk.link.room() <= 0 || bulk.server.room() <= 0 {
 		return nil
 	}
 	if until, mustPause := s.pauseForRenewals(now); mustPause {
@@ -126,11 +146,11 @@ func (s *shard) nextBulkBatch() *batch {
 		return nil
 	}
 
-	b := &batch{kind: bulkBatch, started: now, deliveredBefore: bulk.delivered}
+	b := &batch{kind: bulkBatch, started: now, deliveredBefore: bulk.link.delivered, rewrittenBefore: bulk.server.delivered}
 	isInGroup := false // the calls of a group stay together, whatever the budget
 	for len(bulk.waiting) > 0 && s.fits(b, bulk.waiting[0]) {
 		nextIsTooLarge := b.bytes > 0 && b.bytes+bulk.waiting[0].bulkBytes > maxBatchBytes
-		isFull := b.bytes >= room || nextIsTooLarge
+		isFull := !bulk.hasRoomBeyond(b) || nextIsTooLarge
 		if isFull && !isInGroup {
 			break
 		}
@@ -147,7 +167,8 @@ func (s *shard) nextBulkBatch() *batch {
 	}
 	b.prepareBulk()
 	bulk.batches++
-	bulk.bytesInFlight += b.bytes
+	bulk.link.inFlight += b.sentBytes()
+	bulk.server.inFlight += b.rewritten
 	s.markInFlight(b)
 	return b
 }
@@ -176,7 +197,7 @@ func (b *batch) prepareBulk() {
 	}
 }
 
-// observeBulkBatch updates the budget by a bulk batch that has returned.
+// observeBulkBatch updates the budgets by a bulk batch that has returned.
 func (s *shard) observeBulkBatch(b *batch, now time.Time, answered bool) {
 	bulk := &s.bulk
 	bulk.batches--
@@ -190,12 +211,11 @@ func (s *shard) observeBulkBatch(b *batch, now time.Time, answered bool) {
 	}
 	took := b.elapsed(now)
 	bulk.fastest = faster(bulk.fastest, took)
-	bulk.delivered += int64(b.bytes)
 
 	// The fastest batch shows how long the round trips of a write take. Its time includes the transfer
 	// of its own bytes, so it is kept between one round trip and the most that any store needs.
 	oneTrip := s.roundTrip.estimate
 	roundTrips := min(max(bulk.fastest, oneTrip), maxTripsPerWrite*oneTrip)
-	prompt := promptBytes(bulk.delivered-b.deliveredBefore, took, roundTrips)
-	bulk.budget = min(max(prompt, minBulkBudget), maxBulkBudget)
+	bulk.link.learn(b.sentBytes(), b.deliveredBefore, took, roundTrips)
+	bulk.server.learn(b.rewritten, b.rewrittenBefore, took, roundTrips)
 }

@@ -79,6 +79,33 @@ func TestAPatchIsPacedByItsWholeValueOnlyIfTheServerRewritesThat(t *testing.T) {
 	}
 }
 
+// However quickly patches are answered, the link may be narrow.
+func TestPatchesRaiseOnlyTheServersBudget(t *testing.T) {
+	body := make([]byte, maxBatchBytes) // so that each write is a batch
+	from, to := patch.Pieces{[]byte("old"), body}, patch.Pieces{[]byte("new"), body}
+	withHeldStore(t, func(w *heldStore) {
+		const patches = 20
+		w.config.MaxInFlight, w.config.PatchRewrites = 100, true
+		for i := range patches {
+			w.start(w.Context(), w.Patch(fmt.Sprint(i), from, to), dueIn(0))
+		}
+		most := 0
+		for answered := range patches {
+			most = max(most, (len(w.sent())-answered)*len(body))
+			w.sent()[answered].answer()
+		}
+		if most != maxBulkBudget {
+			w.Errorf("patches of up to %d bytes were in flight, want %d", most, maxBulkBudget)
+		}
+		w.sent()
+		w.start(w.Context(), write("result", minBulkBudget), dueIn(0))
+		w.start(w.Context(), write("next", minBulkBudget), dueIn(0))
+		if results := len(w.sent()) - patches; results != 1 {
+			w.Errorf("%d large results were sent at once", results)
+		}
+	})
+}
+
 func TestAPatchCountsTheBytesThatItInserts(t *testing.T) {
 	op := new(Queue).Patch("k", patch.Pieces{[]byte("old")}, patch.Pieces{[]byte("new"), make([]byte, bulkSize)})
 	if !op.IsBulk() {

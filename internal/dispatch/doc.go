@@ -51,7 +51,8 @@
 //     while the store is busy make up the next batch.
 //  6. Calls with large answers have batches of their own, so that they delay no small call.
 //  7. The network's queue stays short too. Bulk writes go after small calls, in batches of their own,
-//     and only as many bytes are in flight as the link carries promptly.
+//     and only as many bytes are in flight as the link carries promptly. The values that the server
+//     writes again for patches have a second such limit.
 //  8. A bulk write does not time out in its queue while the store answers other bulk writes. See [Reply.Postponed].
 //
 // Concurrent calls may be applied in any order, even if they have the same key.

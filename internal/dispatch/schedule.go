@@ -117,6 +117,7 @@ func (s *shard) addToBatch(b *batch, c *call) {
 
 	b.calls = append(b.calls, c)
 	b.bytes += c.size()
+	b.rewritten += c.rewritten
 	b.timeout = max(b.timeout, c.TryTimeout, minBatchTimeout)
 	if c.Priority == Begun {
 		b.begun++

@@ -74,7 +74,7 @@ var bugs = []bug{
 	},
 	{
 		"writes not limited by bytes", "internal/dispatch/bulk.go",
-		"room := bulk.budget - bulk.bytesInFlight", "room := 1 << 30", locksKept,
+		"return b.limit - b.inFlight", "return 1 << 30", locksKept,
 	},
 	{
 		"wait for the link counts against the timeout", "internal/dispatch/bulk.go",
