@@ -16,6 +16,9 @@ import (
 // It does the same when a task is closed. Redis doubles the room of a string that grows, and would keep that for the whole retention.
 //
 // And it does so if the user may not run GETRANGE, SETRANGE or PEXPIRE. That costs the server a copy of the value, and the client nothing.
+//
+// On Redis 6 the prelude reads the whole value too. Hundreds of such copies at once would keep renewals waiting for seconds,
+// and the store cannot foresee all of them. So it sets PatchRewrites, and each patch is paced as if it made a copy.
 
 // patchFrom is the size from which a patch costs less than a Swap, whose script is shorter and can be shared.
 const patchFrom = 2 << 10

@@ -101,7 +101,10 @@ func newStore(client goredis.UniversalClient, opts Options, closeClient func() e
 	if opts.RestoreBytes >= 0 {
 		s.recent = recent.NewLog(cmp.Or(opts.RestoreBytes, defaultRestoreBytes))
 	}
-	config := storekit.Config{Name: "redis", Send: s.send, MaxBatch: maxBatch, MaxInFlight: maxBatches, PatchFrom: patchFrom, Outer: s}
+	config := storekit.Config{
+		Name: "redis", Send: s.send, MaxBatch: maxBatch, MaxInFlight: maxBatches,
+		PatchFrom: patchFrom, PatchRewrites: true, Outer: s,
+	}
 	config.Close = func() error {
 		stop()
 		return closeClient()

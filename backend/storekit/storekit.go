@@ -101,7 +101,7 @@ type Config struct {
 	// in bytes that pays. Without it, each write of a step sends all earlier steps twice.
 	PatchFrom int
 
-	// PatchRewrites says that the server writes the whole value for a patch, as a database does with a row. The kit then
+	// PatchRewrites says that the server may write the whole value for a patch, as a database does with a row. The kit then
 	// paces the patch of a large value by that size. Otherwise hundreds of them could share a batch, and all would time out.
 	PatchRewrites bool
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -109,6 +110,36 @@ func TestTheBytesOfStepsGrowWithTheirResults(t *testing.T) {
 				t.Errorf("the server has run these commands: %s", stats)
 			}
 		})
+	}
+}
+
+// Under this ACL the server copies a journal for each patch, and a renewal waits behind all the patches that have been sent.
+func TestFewPatchesOfLargeJournalsAreSentAtOnce(t *testing.T) {
+	t.Parallel()
+	const calls = 40
+	server := testserver.StartRedis(t, testserver.Options{Config: []string{aclUser}})
+	proxy := testserver.NewProxy(t, server.Addr)
+	var most atomic.Int64
+	proxy.FilterRequests(func(_ *testserver.Conn, request []byte) []byte {
+		patches := int64(bytes.Count(request, []byte("'GETRANGE'")))
+		for seen := most.Load(); patches > seen; seen = most.Load() {
+			most.CompareAndSwap(seen, patches)
+		}
+		return request
+	})
+	g := storetest.Open(t, "redis://app:app-secret@"+proxy.Addr+"?timeout=1m")
+	var haveLargeStep sync.WaitGroup
+	haveLargeStep.Add(calls)
+	storetest.InBulk(t, calls, func(i int) error {
+		return withSteps["Resumable"](t, g, fmt.Sprint(i), func(ctx context.Context) error {
+			_, err := dedup.Step(ctx, "large", func(context.Context, dedup.StepInfo) ([]byte, error) { return make([]byte, 450<<10), nil })
+			haveLargeStep.Done()
+			haveLargeStep.Wait()
+			return errors.Join(err, new(largeSteps).step(ctx, 0, nil))
+		})()
+	})
+	if got := most.Load(); got < 1 || got > 2 {
+		t.Errorf("one request had %d patches, want the 1 or 2 whose values make up a batch", got)
 	}
 }
 

@@ -7,7 +7,7 @@ import (
 	"time"
 )
 
-// This file paces bulk writes, whose limit is the link's bandwidth and not the server's speed
+// This file paces bulk writes, whose limit is their bytes and not their number
 // (invariants 7 and 8). The methods of shard and bulkWrites need the shard's lock.
 
 const (
