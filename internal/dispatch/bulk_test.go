@@ -79,6 +79,32 @@ func TestAPatchIsPacedByItsWholeValueOnlyIfTheServerRewritesThat(t *testing.T) {
 	}
 }
 
+func TestABatchOfPatchesEndsAtTheServersBudget(t *testing.T) {
+	body := make([]byte, minBulkBudget/2)
+	from, to := patch.Pieces{[]byte("old"), body}, patch.Pieces{[]byte("new"), body}
+	withHeldStore(t, func(w *heldStore) {
+		w.config.PatchRewrites = true
+		w.start(w.Context(), write("first", minBulkBudget), dueIn(0))
+		for _, key := range []string{"a", "b", "c"} {
+			time.Sleep(time.Millisecond) // so that they are due in this order
+			w.start(w.Context(), w.Patch(key, from, to), dueIn(0))
+		}
+		w.sent()[0].answer()
+		w.wantSent("first | a b")
+	})
+}
+
+func TestOnlyThePatchOfALargeValueIsABulkWrite(t *testing.T) {
+	q := &Queue{config: Config{PatchRewrites: true}}
+	for size, want := range map[int]bool{largeValue / 2: false, largeValue: true} {
+		body := make([]byte, size)
+		op := q.Patch("k", patch.Pieces{[]byte("old"), body}, patch.Pieces{[]byte("new"), body})
+		if op.IsBulk() != want {
+			t.Errorf("the patch of a value of %d bytes counts as %d", size, op.size())
+		}
+	}
+}
+
 // However quickly patches are answered, the link may be narrow.
 func TestPatchesRaiseOnlyTheServersBudget(t *testing.T) {
 	body := make([]byte, maxBatchBytes) // so that each write is a batch
