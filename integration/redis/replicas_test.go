@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -120,6 +122,38 @@ func TestWithoutItsReplicaOnlyRunningWorkGoesOn(t *testing.T) {
 	storefaults.Recovers(t, g)
 	if waited := time.Since(diedAt); waited < 25*time.Second || waited > 40*time.Second {
 		t.Errorf("new calls went on without the replica after %v", waited)
+	}
+}
+
+// In a Cluster a call's claim and its journal may be on two primaries, so a confirmed claim says nothing of the journal's.
+func TestNoCallBeginsItsStepsOnAPrimaryWithoutItsReplica(t *testing.T) {
+	t.Parallel()
+	cluster := testserver.StartRedisCluster(t, true, testserver.Options{})
+	g := storetest.Open(t, "redis+cluster://"+cluster.Hosts()+"?timeout=2s")
+	for i := range 60 { // so that the store has seen each primary with its replica
+		storetest.Must(t, storetest.ErrOf(g.Acquire(t.Context(), fmt.Sprint(i))))
+	}
+	cluster.Nodes[3].Freeze() // the replica of the first primary
+
+	var begun atomic.Int64
+	var calls sync.WaitGroup
+	charge := func(context.Context, dedup.StepInfo) (int, error) {
+		begun.Add(1)
+		return 0, errors.New("the journal stays")
+	}
+	for i := range 60 {
+		calls.Go(func() {
+			_, _ = dedup.Do(t.Context(), g, fmt.Sprint(i), func(ctx context.Context) (int, error) { return dedup.Step(ctx, "charge", charge) }, dedup.Resumable())
+		})
+	}
+	calls.Wait()
+
+	replicated := 0
+	for _, primary := range cluster.Nodes[1:3] {
+		replicated += len(primary.Do("keys", "dedup:j:*").([]any))
+	}
+	if got := int(begun.Load()); got == 0 || got > replicated {
+		t.Errorf("%d steps began, and %d journals are on primaries with a replica", got, replicated)
 	}
 }
 

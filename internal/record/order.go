@@ -15,7 +15,7 @@ func tagOf(value []byte) Tag {
 
 func (t Tag) isOutcome() bool { return t.hasContent() || t == Done || t == Unknown }
 
-// ownerOf returns the nonce of a claim.
+// ownerOf returns the nonce of a claim or a journal.
 func ownerOf(value []byte) (owner Nonce) {
 	copy(owner[:], value[min(headerSize, len(value)):])
 	return owner
@@ -96,12 +96,18 @@ func IsRestorable(value []byte) bool {
 // holds its key already: a renewal, a step or an outcome. Any other write may decide a race.
 // So may the creation, the takeover and the closing of a task, since each of them decides what a caller is told.
 // And so may the beginning of a task's step, which a cancellation must be able to name.
+// The creation and the takeover of a journal decide which steps run, and in a cluster they may not be on the server that has confirmed the claim.
 func Continues(old, value []byte) bool {
-	t := tagOf(value)
-	if t == tagTask {
+	switch t := tagOf(value); t {
+	case tagTask:
 		return continuesTask(old, value)
+	case tagJournal:
+		return tagOf(old) == tagJournal && ownerOf(old) == ownerOf(value)
+	case Claim:
+		return old != nil
+	default:
+		return t.isOutcome()
 	}
-	return t == Claim && old != nil || t == tagJournal || t.isOutcome()
 }
 
 func continuesTask(old, value []byte) bool {

@@ -40,7 +40,10 @@ func TestNoWriteThatMakesAWinnerContinues(t *testing.T) {
 		"the beginning of a task's step": {Task{ID: Nonce{1}, Owner: Nonce{1}, Retention: time.Hour}.Encode(), taskOf(1, 1, 2, 0), false},
 		"any other write of its attempt": {taskOf(1, 1, 1, 0), taskOf(1, 1, 2, 0), true},
 		"a renewal":                      {claimOf(0), claimOf(time.Second), true},
-		"a step":                         {nil, Journal{}.Encode(), true},
+		"a new journal":                  {nil, Journal{}.Encode(), false},
+		"the takeover of a journal":      {Journal{Owner: Nonce{1}}.Encode(), Journal{Owner: Nonce{2}}.Encode(), false},
+		"a step":                         {Journal{Owner: Nonce{1}}.Encode(), Journal{Owner: Nonce{1}, Writes: 1}.Encode(), true},
+		"a step that is sent as a patch": {Journal{Owner: Nonce{1}}.Head(), Journal{Owner: Nonce{1}, Writes: 1}.Head(), true},
 		"an outcome":                     {claimOf(0), doneBy(1), true},
 		"an outcome whose claim is gone": {nil, doneBy(1), true},
 	} {
