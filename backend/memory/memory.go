@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/dedup/dedup/backend"
+	"github.com/dedup/dedup/backend/internal/compare"
 	"github.com/dedup/dedup/backend/storekit"
 	"github.com/dedup/dedup/internal/redact"
 )
@@ -128,10 +129,10 @@ func (t *table) apply(op *storekit.Op) {
 		}
 		sh.insert(op.Key, hash, bytes.Clone(op.Value), now, op.TTL)
 		op.Current = op.Value
-	case op.Kind == storekit.Swap && op.Patch != nil && r.startsWith(op.Value):
-		op.Current = op.Value // An earlier try has made this patch.
-	case !r.matches(op):
-		op.Current = r.bytes()
+	case r == nil:
+		op.Current = nil
+	case !compare.Matches(op, r.value):
+		op.Current = bytes.Clone(compare.AnswerOf(op, r.value))
 	case op.Kind == storekit.Swap:
 		sh.update(r, r.swapped(op), now, op.TTL)
 		op.Current = op.Value

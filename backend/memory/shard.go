@@ -40,23 +40,6 @@ type record struct {
 	index    int // in the shard's queue
 }
 
-// matches reports whether r is the record that op names as its old value.
-func (r *record) matches(op *storekit.Op) bool {
-	if op.Patch != nil {
-		return r.startsWith(op.Old)
-	}
-	return r != nil && bytes.Equal(r.value, op.Old)
-}
-
-func (r *record) startsWith(head []byte) bool { return r != nil && bytes.HasPrefix(r.value, head) }
-
-func (r *record) bytes() []byte {
-	if r == nil {
-		return nil
-	}
-	return bytes.Clone(r.value)
-}
-
 // swapped returns the value that a Swap gives r. It may use the memory of the old one.
 func (r *record) swapped(op *storekit.Op) []byte {
 	if op.Patch == nil {

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/dedup/dedup/backend/internal/sqlstore"
+	"github.com/dedup/dedup/backend/internal/compare"
 	"github.com/dedup/dedup/backend/storekit"
 )
 
@@ -127,8 +127,8 @@ func (b batch) setAnswers(results []result) error {
 			return errors.New("a row that was just written is missing; has dedup_records been altered?")
 		}
 		switch {
-		case op.Old == nil || !sqlstore.Matches(op, found):
-			op.Current = sqlstore.AnswerOf(op, found)
+		case op.Old == nil || !compare.Matches(op, found):
+			op.Current = compare.AnswerOf(op, found)
 		case op.Kind == storekit.Fence:
 			fence, err := fenceOf(op, fences)
 			if err != nil {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/dedup/dedup/backend/internal/sqlstore"
+	"github.com/dedup/dedup/backend/internal/compare"
 	"github.com/dedup/dedup/backend/storekit"
 	"github.com/dedup/dedup/internal/pgsafe"
 	"github.com/dedup/dedup/internal/standby"
@@ -120,7 +120,7 @@ func (r *round) setAnswers(replicated *standby.Horizon) *round {
 	for _, op := range r.ops {
 		found := r.found[op.Key]
 		acted, didAct := r.acted[op.Key]
-		shouldHaveActed := op.Kind != storekit.Get && sqlstore.Matches(op, found.value)
+		shouldHaveActed := op.Kind != storekit.Get && compare.Matches(op, found.value)
 		switch {
 		case didAct:
 			replicated.Advance(acted.evidence)
@@ -138,7 +138,7 @@ func (r *round) setAnswers(replicated *standby.Horizon) *round {
 			if commitWaited {
 				replicated.Advance(found.evidence)
 			}
-			op.Current = sqlstore.AnswerOf(op, found.value)
+			op.Current = compare.AnswerOf(op, found.value)
 			op.Err = nil
 		}
 	}

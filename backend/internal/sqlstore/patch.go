@@ -1,8 +1,6 @@
 package sqlstore
 
 import (
-	"bytes"
-
 	"github.com/dedup/dedup/backend"
 	"github.com/dedup/dedup/backend/storekit"
 )
@@ -34,20 +32,4 @@ func notNil(b []byte) []byte {
 		return []byte{}
 	}
 	return b
-}
-
-// Matches reports whether value is the one that op names as its old value. For a Create that is nil.
-func Matches(op *storekit.Op, value []byte) bool {
-	if op.Patch != nil {
-		return bytes.HasPrefix(value, op.Old)
-	}
-	return bytes.Equal(value, op.Old)
-}
-
-// AnswerOf returns the answer to an op that has not written, and has found value.
-func AnswerOf(op *storekit.Op, value []byte) []byte {
-	if op.Patch != nil && op.Kind == storekit.Swap && bytes.HasPrefix(value, op.Value) {
-		return op.Value // An earlier try has made the patch.
-	}
-	return value
 }
