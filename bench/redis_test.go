@@ -94,14 +94,22 @@ var recordScript = goredis.NewScript(`if redis.call('GET', KEYS[1]) ~= ARGV[1] t
 redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
 return 1`)
 
+// runAndRecord claims a fresh key by hand, runs work, and records result.
+func (f *redisField) runAndRecord(ctx context.Context, key string, result []byte, work func() error) error {
+	me := owner()
+	if err := expect(f.client.SetNX(ctx, key, me, ttl).Result()); err != nil {
+		return err
+	}
+	if err := work(); err != nil {
+		return err
+	}
+	return expect(recordScript.Run(ctx, f.client, []string{key}, me, result, (24 * time.Hour).Milliseconds()).Bool())
+}
+
 func BenchmarkRedisFirstDo(b *testing.B) {
 	f := onRedis(b)
 	f.add("SetNX, then a script", func(ctx context.Context, key string) error {
-		me := owner()
-		if err := expect(f.client.SetNX(ctx, key, me, ttl).Result()); err != nil {
-			return err
-		}
-		return expect(recordScript.Run(ctx, f.client, []string{key}, me, result, (24 * time.Hour).Milliseconds()).Bool())
+		return f.runAndRecord(ctx, key, result, func() error { return nil })
 	})
 	f.add("Do", firstDo(f.guard))
 	f.compare()

@@ -7,7 +7,6 @@ import (
 	"strconv"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -62,20 +61,10 @@ func stepsInTask(b *testing.B, g *dedup.Guard, results [][]byte) call {
 
 // recordForEachStep claims the call, and then claims and records each step under a key of its own.
 func (f *redisField) recordForEachStep(results [][]byte) call {
-	once := func(ctx context.Context, key string, result []byte, work func() error) error {
-		me := owner()
-		if err := expect(f.client.SetNX(ctx, key, me, ttl).Result()); err != nil {
-			return err
-		}
-		if err := work(); err != nil {
-			return err
-		}
-		return expect(recordScript.Run(ctx, f.client, []string{key}, me, result, (24 * time.Hour).Milliseconds()).Bool())
-	}
 	return func(ctx context.Context, key string) error {
-		return once(ctx, key, nil, func() error {
+		return f.runAndRecord(ctx, key, nil, func() error {
 			for i, result := range results {
-				if err := once(ctx, key+":"+strconv.Itoa(i), result, func() error { return nil }); err != nil {
+				if err := f.runAndRecord(ctx, key+":"+strconv.Itoa(i), result, func() error { return nil }); err != nil {
 					return err
 				}
 			}

@@ -121,11 +121,7 @@ func TestAClaimFollowsASlotThatIsBeingMoved(t *testing.T) {
 	holder := slices.IndexFunc(cluster.Nodes, func(node *testserver.Redis) bool { return len(node.Do("keys", "claimed*").([]any)) > 0 })
 	from, to := cluster.Nodes[holder], cluster.Nodes[(holder+1)%len(cluster.Nodes)]
 	name := from.Do("keys", "claimed*").([]any)[0]
-	slot := from.Do("cluster", "keyslot", name)
-	to.Do("cluster", "setslot", slot, "importing", from.Do("cluster", "myid"))
-	from.Do("cluster", "setslot", slot, "migrating", to.Do("cluster", "myid"))
-	host, port, _ := strings.Cut(to.Addr, ":")
-	from.Do("migrate", host, port, name, 0, 5000)
+	slot := migrateKey(from, to, name)
 
 	if current, err := claim("second"); current != "first" || err != nil {
 		t.Errorf("after ASK, Create = %q, %v", current, err)

@@ -273,12 +273,18 @@ func TestAListFollowsASlotThatIsBeingMoved(t *testing.T) {
 	keys := createTasks(t, store, 30)
 	from, to := cluster.Nodes[0], cluster.Nodes[1]
 	set := from.Do("keys", "dedup:k/{*}").([]any)[0]
-	slot := from.Do("cluster", "keyslot", set)
+	migrateKey(from, to, set)
+	wantListed(t, store, keys...)
+}
+
+// migrateKey moves one key to another node of a Cluster, and leaves its slot in the middle of the move.
+func migrateKey(from, to *testserver.Redis, name any) (slot any) {
+	slot = from.Do("cluster", "keyslot", name)
 	to.Do("cluster", "setslot", slot, "importing", from.Do("cluster", "myid"))
 	from.Do("cluster", "setslot", slot, "migrating", to.Do("cluster", "myid"))
 	host, port, _ := strings.Cut(to.Addr, ":")
-	from.Do("migrate", host, port, set, 0, 5000)
-	wantListed(t, store, keys...)
+	from.Do("migrate", host, port, name, 0, 5000)
+	return slot
 }
 
 // A page is one script, and the server does nothing else while that runs.
